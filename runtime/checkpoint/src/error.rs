@@ -1,0 +1,40 @@
+//! What can be wrong with a checkpoint.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// Why a checkpoint cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("{}: {cause}", path.display())]
+    Io { path: PathBuf, cause: io::Error },
+    #[error("{} holds no weights: there is no model.safetensors or model.safetensors.index.json", .0.display())]
+    NoWeights(PathBuf),
+    #[error("{} is a pickle, which can run code and is never loaded; convert it to safetensors", .0.display())]
+    Pickle(PathBuf),
+    #[error("{} is cut short: it has {found} bytes and needs {needed}", path.display())]
+    CutShort { path: PathBuf, found: u64, needed: u64 },
+    #[error("{} is not valid: {reason}", path.display())]
+    Malformed { path: PathBuf, reason: String },
+    #[error("the spec needs the tensor {0}, which the checkpoint lacks")]
+    MissingTensor(String),
+    #[error("the tensor {name} has the shape {found:?}, but the spec needs {needed:?}")]
+    Shape { name: String, found: Vec<usize>, needed: Vec<usize> },
+    #[error("the tensor {name} is stored as {found}, but the spec needs {needed}")]
+    Format { name: String, found: String, needed: &'static str },
+    #[error("the checkpoint differs from the spec:\n  {}", .0.join("\n  "))]
+    Differs(Vec<String>),
+    #[error("{0}")]
+    Hub(String),
+}
+
+impl Error {
+    pub(crate) fn io(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Io { path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn malformed(path: &Path, reason: impl ToString) -> Self {
+        Self::Malformed { path: path.to_owned(), reason: reason.to_string() }
+    }
+}

@@ -1,0 +1,180 @@
+//! A checkpoint's tensors, by name.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use safetensors::Dtype;
+use serde::Deserialize;
+
+use crate::matrix::{FP8_BLOCK, Format, Fp8Matrix, Fp8Values, Matrix, Values};
+use crate::random::Random;
+use crate::shard::{Shard, Span};
+use crate::{Error, Result};
+
+pub(crate) const SINGLE: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+
+/// The tensors of a checkpoint folder, or seeded stand-ins of any name and shape.
+pub struct Weights {
+    shards: Vec<Shard>,
+    pub(crate) tensors: BTreeMap<String, Tensor>,
+    pub(crate) seed: Option<u64>,
+}
+
+pub(crate) struct Tensor {
+    shard: usize,
+    /// Within the shard's file.
+    pub(crate) bytes: Range<usize>,
+    pub(crate) dtype: Dtype,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) read: AtomicBool,
+}
+
+impl Weights {
+    /// Maps a folder's safetensors, single or sharded, and checks that each file is whole.
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        let dir = dir.as_ref();
+        let mut weights = Self { shards: Vec::new(), tensors: BTreeMap::new(), seed: None };
+        for file in shard_names(dir)? {
+            weights.add_shard(&dir.join(file))?;
+        }
+        Ok(weights)
+    }
+
+    /// Weights that depend only on the seed and each tensor's name, scaled to keep activations
+    /// near unit size. They say nothing of a model's answers.
+    pub fn random(seed: u64) -> Self {
+        Self { shards: Vec::new(), tensors: BTreeMap::new(), seed: Some(seed) }
+    }
+
+    /// A one-dimensional tensor.
+    pub fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
+        let is_gain = name.contains("norm") && !name.ends_with("bias");
+        let values = self.values(name, &[len], (if is_gain { 1.0 } else { 0.0 }, 0.1))?;
+        Ok(flatten(values, len))
+    }
+
+    /// A matrix stored in bf16, f16 or f32.
+    pub fn matrix(&self, name: &str, rows: usize, cols: usize) -> Result<Matrix<'_>> {
+        // Uniform in ±sqrt(3 / cols) has the variance 1 / cols, which preserves a vector's size.
+        let values = self.values(name, &[rows, cols], (0.0, (3.0 / cols as f32).sqrt()))?;
+        Ok(Matrix { values, rows, cols })
+    }
+
+    /// A matrix stored in e4m3, with the block scales in `NAME_scale_inv`.
+    pub fn fp8_matrix(&self, name: &str, rows: usize, cols: usize) -> Result<Fp8Matrix<'_>> {
+        let values = if let Some(seed) = self.seed {
+            let (random, mut bytes) = (Random::new(seed, name), vec![0; rows * cols]);
+            for (row, out) in bytes.chunks_mut(cols.max(1)).enumerate() {
+                random.fill_fp8(row, out);
+            }
+            Fp8Values::Random(bytes)
+        } else {
+            let tensor = self.find(name, &[rows, cols])?;
+            if tensor.dtype != Dtype::F8_E4M3 {
+                return Err(wrong_format(name, tensor, "F8_E4M3"));
+            }
+            Fp8Values::Stored(self.span(tensor, tensor.bytes.clone()))
+        };
+        let blocks = [rows.div_ceil(FP8_BLOCK), cols.div_ceil(FP8_BLOCK)];
+        let scale = 1.6 / (cols as f32).sqrt();
+        let scales = self.values(&format!("{name}_scale_inv"), &blocks, (scale, scale / 4.0))?;
+        Ok(Fp8Matrix { values, scales: flatten(scales, blocks[0] * blocks[1]) })
+    }
+
+    pub(crate) fn span(&self, tensor: &Tensor, bytes: Range<usize>) -> Span<'_> {
+        self.shards[tensor.shard].span(bytes)
+    }
+
+    fn values(&self, name: &str, shape: &[usize], random_range: (f32, f32)) -> Result<Values<'_>> {
+        if let Some(seed) = self.seed {
+            return Ok(Values::Random(Random::new(seed, name), random_range));
+        }
+        let tensor = self.find(name, shape)?;
+        let format = match tensor.dtype {
+            Dtype::BF16 => Format::Bf16,
+            Dtype::F16 => Format::F16,
+            Dtype::F32 => Format::F32,
+            _ => return Err(wrong_format(name, tensor, "BF16, F16 or F32")),
+        };
+        Ok(Values::Stored(self.span(tensor, tensor.bytes.clone()), format))
+    }
+
+    fn find(&self, name: &str, shape: &[usize]) -> Result<&Tensor> {
+        let tensor = self.tensors.get(name).ok_or_else(|| Error::MissingTensor(name.into()))?;
+        if tensor.shape != shape {
+            let (found, needed) = (tensor.shape.clone(), shape.to_vec());
+            return Err(Error::Shape { name: name.into(), found, needed });
+        }
+        tensor.read.store(true, Ordering::Relaxed);
+        Ok(tensor)
+    }
+
+    fn add_shard(&mut self, path: &Path) -> Result<()> {
+        let (shard, metadata) = Shard::open(path)?;
+        for (name, info) in metadata.tensors() {
+            if self.tensors.contains_key(&name) {
+                return Err(Error::malformed(path, format!("{name} is in another shard too")));
+            }
+            let (start, end) = info.data_offsets;
+            let tensor = Tensor {
+                shard: self.shards.len(),
+                bytes: shard.data_start + start..shard.data_start + end,
+                dtype: info.dtype,
+                shape: info.shape.clone(),
+                read: AtomicBool::new(false),
+            };
+            self.tensors.insert(name, tensor);
+        }
+        self.shards.push(shard);
+        Ok(())
+    }
+}
+
+fn flatten(values: Values<'_>, len: usize) -> Vec<f32> {
+    let mut out = vec![0.0; len];
+    Matrix { values, rows: 1, cols: len }.read_f32(0, &mut out);
+    out
+}
+
+fn wrong_format(name: &str, tensor: &Tensor, needed: &'static str) -> Error {
+    Error::Format { name: name.into(), found: format!("{:?}", tensor.dtype), needed }
+}
+
+/// The names of the files that hold a folder's tensors. As in transformers, a single file wins.
+fn shard_names(dir: &Path) -> Result<BTreeSet<String>> {
+    let entries = fs::read_dir(dir).map_err(Error::io(dir))?;
+    let files: BTreeSet<_> = entries.flatten().map(|entry| entry.path()).collect();
+    if files.contains(&dir.join(SINGLE)) {
+        return Ok([SINGLE.to_owned()].into());
+    }
+    if files.contains(&dir.join(INDEX)) {
+        return indexed_shards(&dir.join(INDEX));
+    }
+    let pickle = files.into_iter().find(|file| is_pickle(&file.to_string_lossy()));
+    Err(pickle.map_or_else(|| Error::NoWeights(dir.to_owned()), Error::Pickle))
+}
+
+pub(crate) fn is_pickle(name: &str) -> bool {
+    [".bin", ".pt", ".pth", ".ckpt", ".pkl"].iter().any(|ending| name.ends_with(ending))
+}
+
+/// The shards that an index lists. Each must be a file beside it.
+pub(crate) fn indexed_shards(index: &Path) -> Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let text = fs::read(index).map_err(Error::io(index))?;
+    let parsed: Index = serde_json::from_slice(&text).map_err(|e| Error::malformed(index, e))?;
+    let shards: BTreeSet<_> = parsed.weight_map.into_values().collect();
+    match shards.iter().find(|name| name.contains(['/', '\\']) || !name.ends_with(".safetensors")) {
+        Some(name) => {
+            Err(Error::malformed(index, format!("{name:?} is not a shard in its folder")))
+        }
+        None => Ok(shards),
+    }
+}
