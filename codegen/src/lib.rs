@@ -1,0 +1,3 @@
+//! The Plimsoll compiler: a plan in, an op graph, Rust and CUDA out.
+
+pub mod graph;
