@@ -1,0 +1,215 @@
+//! `deployment` blocks, merged with those that they extend.
+
+use std::collections::BTreeMap;
+
+use plimsoll_capacity::{Share, Tokens};
+
+use super::fields::{Fields, check_plain, inner};
+use super::model::Defined;
+use super::sizing::{Common, Sizer};
+use super::value::Field;
+use super::verdict::{Places, judge};
+use super::worker::worker;
+use crate::diagnostic::{Diagnostic, Kind, Report, clipped};
+use crate::model::Model;
+use crate::plan::*;
+use crate::syntax::number::Dimension;
+use crate::syntax::{Block, Form};
+
+const DEFAULT_PAGE: Tokens = Tokens(16);
+const DEFAULT_PREFIX_CACHE_SECONDS: u64 = 300;
+const MAX_PREFIX_CACHE_SECONDS: u64 = 366 * 24 * 3_600;
+const MAX_REQUESTS: u32 = 1 << 20;
+
+/// Every model by name; `None` for one with errors.
+pub(super) type Models<'a> = BTreeMap<&'a str, Option<Defined>>;
+
+/// `chain` runs from the furthest base to the deployment itself. The plan may break capacity
+/// rules, which are then reported.
+pub(super) fn deployment(
+    name: &str,
+    chain: &[&Block],
+    models: &Models,
+    measure: Measure,
+    report: &Report,
+) -> Option<Plan> {
+    let mut fields = Fields::of_blocks(chain, report);
+    let defined = fields.required("model", |field| model_named(field, models));
+    let context = fields.required("context", |field| field.tokens(u64::MAX));
+    let served_as = fields.optional("served_as", served_as);
+    let precision = fields.or("precision", Precision::Bf16, |field| {
+        field.choice(&[("bf16", Precision::Bf16), ("f32", Precision::F32)])
+    });
+    let weights = fields.or("weights", WeightFormat::Stored, |field| {
+        field.choice(&[("stored", WeightFormat::Stored), ("int8", WeightFormat::Int8)])
+    });
+    let page = fields.or("page", DEFAULT_PAGE, page);
+    let headroom = fields.or("headroom", 1, |field| {
+        field.within(Dimension::Windows, 1..=u32::MAX.into(), " windows")
+    });
+    let prefix_cache = fields.or("prefix_cache", Some(DEFAULT_PREFIX_CACHE_SECONDS), prefix_cache);
+    let redact = fields.or("redact", Vec::new(), |list| {
+        list.list(|item| item.choice(&Redact::ALL.map(|kind| (kind.name(), kind))))
+    });
+    for kind in ["tenant", "worker", "prefill", "decode"] {
+        chain.iter().for_each(|block| check_plain(&inner(block, kind), report));
+    }
+    let tenant_blocks = fields.blocks("tenant");
+    let mut tenant_fields =
+        (!tenant_blocks.is_empty()).then(|| Fields::of_blocks(&tenant_blocks, report));
+    let tenant = tenant(tenant_fields.as_mut());
+    let topology = topology(chain, &mut fields, report);
+    let read: Vec<_> = (topology.iter().flatten())
+        .map(|(role, blocks)| worker(*role, blocks, page, report))
+        .collect();
+    fields.finish();
+    // A misspelt key would be sized at its default, with errors that are not the user's.
+    if ["precision", "weights", "page"].iter().any(|key| fields.has_slip_for(key)) {
+        return None;
+    }
+
+    let Defined { model, positions } = defined?;
+    let share = tenant.map_or(Share::WHOLE, |tenant| tenant.kv_share);
+    let (precision, weights) = (precision?, weights?);
+    let common =
+        Common { context: context?, headroom: headroom?, share, precision, weights, page: page? };
+    let processors: Vec<_> = read.iter().flatten().map(|(ask, _)| ask.device.processor).collect();
+    check_pairing(model, &common, &processors, &fields, report)?;
+    let places = Places {
+        context: fields.place("context"),
+        positions: *positions,
+        headroom: fields.span_of("headroom"),
+        share: tenant_fields.and_then(|fields| fields.span_of("kv_share")),
+    };
+    let sizer = Sizer { model, measure };
+    let workers: Vec<_> = (read.iter().flatten())
+        .map(|(ask, written)| judge(&sizer, &common, ask, &places, written, report))
+        .collect();
+    if workers.len() < topology?.len() {
+        return None;
+    }
+    Some(Plan {
+        name: name.into(),
+        model: model.clone(),
+        served_as: served_as?.unwrap_or_else(|| default_names(model)),
+        tenant: tenant?,
+        prefix_cache: prefix_cache?,
+        redact: redact?,
+        workers,
+    })
+}
+
+fn model_named<'a>(field: Field, models: &'a Models) -> Option<&'a Defined> {
+    let Form::Word(name) = &field.value.form else {
+        return field.must_be("the name of a `model` block, without quotes");
+    };
+    if let Some(defined) = models.get(name.as_str()) {
+        return defined.as_ref();
+    }
+    let known: Vec<_> = models.keys().copied().collect();
+    let error = field.error(Kind::Unknown, format!("there is no model `{}`", clipped(name)));
+    field.report.fail(error.help("bring one in with `use \"model.plim\"`").suggest(name, &known))
+}
+
+fn default_names(model: &Model) -> Vec<String> {
+    let id = model.source.iter().map(|hub| hub.id.clone()).filter(|id| *id != model.name);
+    [model.name.clone()].into_iter().chain(id).collect()
+}
+
+fn served_as(field: Field) -> Option<Vec<String>> {
+    match field.list(|item| item.text().map(String::from))? {
+        names if names.is_empty() => field.must_be("a list of at least one name"),
+        names => Some(names),
+    }
+}
+
+fn page(field: Field) -> Option<Tokens> {
+    match field.tokens(u64::MAX)? {
+        page @ Tokens(16 | 32 | 64 | 128 | 256) => Some(page),
+        _ => field.must_be("16, 32, 64, 128 or 256 tokens"),
+    }
+}
+
+fn prefix_cache(field: Field) -> Option<Option<u64>> {
+    match field.value.form {
+        _ if field.is_word("off") => Some(None),
+        Form::Quantity { .. } => {
+            field.within(Dimension::Time, 1..=MAX_PREFIX_CACHE_SECONDS, " seconds").map(Some)
+        }
+        _ => field.must_be("`off`, or a time such as `5 minutes`"),
+    }
+}
+
+fn tenant(fields: Option<&mut Fields>) -> Option<TenantLimits> {
+    let Some(fields) = fields else {
+        return Some(TenantLimits { kv_share: Share::WHOLE, running: None, queued: None });
+    };
+    let kv_share = fields.or("kv_share", Share::WHOLE, Field::share);
+    let running = fields.optional("running", |field| field.count(1..=MAX_REQUESTS));
+    let queued = fields.optional("queued", |field| field.count(0..=MAX_REQUESTS));
+    fields.finish()?;
+    Some(TenantLimits { kv_share: kv_share?, running: running?, queued: queued? })
+}
+
+/// Each role's blocks, bases first. A deployment that changes the topology starts afresh.
+fn topology<'a>(
+    chain: &[&'a Block],
+    fields: &mut Fields,
+    report: &Report,
+) -> Option<Vec<(Role, Vec<&'a Block>)>> {
+    let roles = [Role::Worker, Role::Prefill, Role::Decode];
+    for role in roles {
+        fields.blocks(role.name());
+    }
+    let [mut single, mut prefill, mut decode] = [Vec::new(), Vec::new(), Vec::new()];
+    for block in chain {
+        let [new_single, new_prefill, new_decode] = roles.map(|role| inner(block, role.name()));
+        match (new_single.first(), new_prefill.first().or(new_decode.first())) {
+            (Some(single), Some(split)) => {
+                let title = "a deployment has either a `worker`, or a `prefill` and a `decode`";
+                let error = Diagnostic::new(Kind::Conflict, single.head, title);
+                return report.fail(error.also(split.head, "this splits it"));
+            }
+            (Some(_), None) => (prefill, decode) = (Vec::new(), Vec::new()),
+            (None, Some(_)) => single.clear(),
+            (None, None) => {}
+        }
+        single.extend(new_single);
+        prefill.extend(new_prefill);
+        decode.extend(new_decode);
+    }
+    let title = match (single.is_empty(), prefill.is_empty(), decode.is_empty()) {
+        (false, ..) => return Some(vec![(Role::Worker, single)]),
+        (_, false, false) => return Some(vec![(Role::Prefill, prefill), (Role::Decode, decode)]),
+        _ if roles.iter().any(|role| fields.has_slip_for(role.name())) => return None,
+        (_, true, true) => "`deployment` needs a `worker` block, or a `prefill` and a `decode`",
+        (_, true, false) => "a deployment with a `decode` block needs a `prefill` block",
+        (_, false, true) => "a deployment with a `prefill` block needs a `decode` block",
+    };
+    report.fail(Diagnostic::new(Kind::Missing, fields.span, title))
+}
+
+/// Reports settings that are each valid but cannot go together.
+fn check_pairing(
+    model: &Model,
+    common: &Common,
+    processors: &[Processor],
+    fields: &Fields,
+    report: &Report,
+) -> Option<()> {
+    let on_cpus = processors.iter().filter(|processor| **processor == Processor::Cpu).count();
+    report.ensure(on_cpus == 0 || on_cpus == processors.len(), || {
+        let title = "prefill and decode must both run on CPUs, or both on GPUs";
+        Diagnostic::new(Kind::Conflict, fields.span, title)
+            .note("the two kinds of processor lay pages out and round differently")
+    })?;
+    let title = match common.weights {
+        WeightFormat::Stored => return Some(()),
+        _ if on_cpus < processors.len() => "`int8` weights run only on a CPU",
+        _ if common.precision == Precision::F32 => "`int8` weights need `precision = bf16`",
+        _ if model.fp8 => "`int8` weights cannot be made from a model whose matrices are fp8",
+        WeightFormat::Int8 => return Some(()),
+    };
+    let error = Diagnostic::new(Kind::Conflict, fields.place("weights"), title);
+    report.fail(error.help("write `weights = stored`"))
+}

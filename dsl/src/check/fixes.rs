@@ -1,0 +1,174 @@
+//! Finds the nearest changes with which a worker fits. Each is tried before it is suggested.
+
+use plimsoll_capacity::*;
+
+use super::sizing::{Ask, Common, Device, PoolSize, Sizer, room};
+use crate::devices::{CATALOGUE, Card};
+use crate::diagnostic::Change;
+use crate::plan::Processor;
+use crate::syntax::number::{literal, percent};
+
+/// Alternatives, each one or more changes. There are none if nothing that was tried helps.
+pub(super) fn fixes(sizer: &Sizer, common: &Common, ask: &Ask) -> Vec<Vec<Change>> {
+    let written = Trial { sizer, common: *common, ask: *ask };
+    // No pool or device mends a context that the model was not trained for.
+    let start = written.with_context(common.context.min(Tokens(sizer.model.positions)));
+    let mut found = if start.fits() { vec![start] } else { start.neighbours() };
+    if found.is_empty() {
+        found = start.with_pool(PoolSize::Auto).neighbours();
+    }
+    found.iter().map(|trial| trial.changes_from(&written)).collect()
+}
+
+#[derive(Clone, Copy)]
+struct Trial<'a> {
+    sizer: &'a Sizer<'a>,
+    common: Common,
+    ask: Ask,
+}
+
+impl<'a> Trial<'a> {
+    fn fits(&self) -> bool {
+        self.sizer.size(&self.common, &self.ask).fits()
+    }
+
+    /// The trials that differ from this one in one setting, by as little as will fit.
+    fn neighbours(self) -> Vec<Trial<'a>> {
+        let tried = [
+            self.nearest_pool(),
+            self.longest_context(),
+            self.most_headroom(),
+            self.least_share(),
+            self.fewest_devices(),
+            self.smallest_device(),
+        ];
+        tried.into_iter().flatten().filter(Trial::fits).collect()
+    }
+
+    fn nearest_pool(self) -> Option<Trial<'a>> {
+        let worker = self.sizer.size(&self.common, &self.ask);
+        let (promise, page) = (worker.promise, self.common.page);
+        let most = room(&worker.stages, page).0;
+        let holds = |pages| {
+            Promise { pool: tokens_in(Pages(pages), page), ..promise }
+                .first_violation(&[])
+                .is_none()
+        };
+        let pages = least(promise.pool_pages().0.min(most), most, holds)?;
+        Some(self.with_pool(PoolSize::Tokens(tokens_in(Pages(pages), page))))
+    }
+
+    fn longest_context(self) -> Option<Trial<'a>> {
+        let page = self.common.page;
+        let now = pages_for(self.common.context, page).0;
+        let shorter_by = |pages| self.with_context(tokens_in(Pages(now - pages), page));
+        least(1, now - 1, |pages| shorter_by(pages).fits()).map(shorter_by)
+    }
+
+    fn most_headroom(self) -> Option<Trial<'a>> {
+        let now = self.common.headroom;
+        let less_by =
+            |less| Trial { common: Common { headroom: now - less, ..self.common }, ..self };
+        least(1, now - 1, |less| less_by(less).fits()).map(less_by)
+    }
+
+    fn least_share(self) -> Option<Trial<'a>> {
+        let with = |share| Trial { common: Common { share: Share(share), ..self.common }, ..self };
+        least(self.common.share.0 + 1, Share::WHOLE.0, |share| with(share).fits()).map(with)
+    }
+
+    fn fewest_devices(self) -> Option<Trial<'a>> {
+        let device = self.ask.device;
+        let most = if device.processor == Processor::Cpu { 1 } else { self.sizer.most_devices() };
+        let more = device.count + 1..=most;
+        more.map(|count| self.with_device(Device { count, ..device })).find(Trial::fits)
+    }
+
+    /// The next card that is large enough, or else more memory, in whole MiB or whole GiB.
+    fn smallest_device(self) -> Option<Trial<'a>> {
+        let device = self.ask.device;
+        if Card::named(device.name).is_some() {
+            let larger = CATALOGUE.iter().filter(|card| card.memory > device.memory);
+            let mut trials = larger.map(|card| self.with_device(Device::of(*card, device.count)));
+            return trials.find(Trial::fits);
+        }
+        let with = |mib: u64| self.with_device(Device { memory: Bytes(mib << 20), ..device });
+        let mib = least((device.memory.0 >> 20) + 1, 1 << 24, |mib| with(mib).fits())?;
+        Some(with(if mib > 8 << 10 { mib.next_multiple_of(1 << 10) } else { mib }))
+    }
+
+    fn with_context(self, context: Tokens) -> Trial<'a> {
+        Trial { common: Common { context, ..self.common }, ..self }
+    }
+
+    fn with_pool(self, pool: PoolSize) -> Trial<'a> {
+        Trial { ask: Ask { pool, ..self.ask }, ..self }
+    }
+
+    fn with_device(self, device: Device) -> Trial<'a> {
+        Trial { ask: Ask { device, ..self.ask }, ..self }
+    }
+
+    fn changes_from(&self, written: &Trial) -> Vec<Change> {
+        let (Trial { common, ask, .. }, old) = (self, &written.common);
+        let shared = |key, value| Change { block: None, key, value };
+        let own = |key, value| Change::in_worker(ask.role, key, value);
+        let mut changes = Vec::new();
+        if common.context != old.context {
+            changes.push(shared("context", format!("{} tokens", literal(common.context.0))));
+        }
+        if common.headroom != old.headroom {
+            let unit = if common.headroom == 1 { "window" } else { "windows" };
+            changes.push(shared("headroom", format!("{} {unit}", literal(common.headroom))));
+        }
+        if common.share != old.share {
+            let value = percent(common.share.0);
+            changes.push(Change { block: Some("tenant"), key: "kv_share", value });
+        }
+        if ask.device != written.ask.device {
+            changes.push(own("device", spelling(&ask.device)));
+        }
+        if ask.device.count > 1 && !ask.pipeline {
+            changes.push(own("parallel", "pipeline".into()));
+        }
+        match ask.pool {
+            pool if pool == written.ask.pool => {}
+            PoolSize::Tokens(pool) => {
+                changes.push(own("kv_pool", format!("{} tokens", literal(pool.0))))
+            }
+            _ => changes.push(own("kv_pool", "auto".into())),
+        }
+        changes
+    }
+}
+
+/// The least number in `low..=high` that `holds`, given that all larger ones then do.
+fn least(mut low: u64, mut high: u64, holds: impl Fn(u64) -> bool) -> Option<u64> {
+    if low > high || !holds(high) {
+        return None;
+    }
+    while low < high {
+        let middle = low.midpoint(high);
+        if holds(middle) {
+            high = middle;
+        } else {
+            low = middle + 1;
+        }
+    }
+    Some(high)
+}
+
+/// A device as a spec writes it.
+fn spelling(device: &Device) -> String {
+    let memory = match device.memory.0 {
+        bytes if bytes.is_multiple_of(1 << 30) => format!("{} GiB", literal(bytes >> 30)),
+        bytes if bytes.is_multiple_of(1 << 20) => format!("{} MiB", literal(bytes >> 20)),
+        bytes => format!("{} bytes", literal(bytes)),
+    };
+    let one = match (device.processor, device.name) {
+        (Processor::Cpu, _) => format!("cpu(memory = {memory})"),
+        (Processor::Cuda { arch }, "cuda") => format!("cuda(arch = sm_{arch}, memory = {memory})"),
+        (_, card) => card.into(),
+    };
+    if device.count == 1 { one } else { format!("{one} * {}", device.count) }
+}

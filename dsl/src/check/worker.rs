@@ -1,0 +1,132 @@
+//! `worker`, `prefill` and `decode` blocks.
+
+use plimsoll_capacity::{Bytes, MAX_DEVICES, Tokens, pages_for, pages_in, tokens_in};
+
+use super::fields::Fields;
+use super::sizing::{Ask, Device, PoolSize};
+use super::value::Field;
+use crate::devices::{ARCHITECTURES, CATALOGUE, Card};
+use crate::diagnostic::{Diagnostic, Kind, Report};
+use crate::plan::{Processor, Role};
+use crate::source::Span;
+use crate::syntax::number::{Dimension, commas, literal};
+use crate::syntax::{Block, Form};
+
+const MAX_CHUNK: u64 = 1 << 16;
+const MAX_BATCH: u32 = 4_096;
+const MAX_REPLICAS: u32 = 10_000;
+
+/// Where a worker's values are written.
+pub(super) struct Written {
+    pub device: Span,
+    pub pool: Span,
+}
+
+/// `page` is `None` if it has an error of its own.
+pub(super) fn worker(
+    role: Role,
+    blocks: &[&Block],
+    page: Option<Tokens>,
+    report: &Report,
+) -> Option<(Ask, Written)> {
+    let mut fields = Fields::of_blocks(blocks, report);
+    let device = fields.required("device", devices);
+    let pipeline = fields.or("parallel", false, |field| field.choice(&[("pipeline", true)]));
+    let pool = fields.required("kv_pool", |field| pool(field, page));
+    let replicas = fields.or("replicas", 1, |field| field.count(1..=MAX_REPLICAS));
+    let chunk = fields.optional("chunk", |field| field.tokens(MAX_CHUNK));
+    let batch = fields.optional("batch", |field| field.count(1..=MAX_BATCH));
+    let reserve = fields.optional("reserve", Field::bytes);
+    fields.finish()?;
+
+    let has_room = match (chunk, batch) {
+        (Some(Some(Tokens(chunk))), Some(Some(batch))) => {
+            report.ensure(chunk >= batch.into(), || {
+                let title =
+                    format!("a step of {chunk} rows cannot hold a batch of {batch} sequences");
+                Diagnostic::new(Kind::Conflict, fields.place("chunk"), title)
+                    .also(fields.span_of("batch"), "each sequence takes a row")
+                    .help(format!("write `chunk = {} tokens`", literal(batch.into())))
+            })
+        }
+        _ => Some(()),
+    };
+    let (device, pipeline) = (device?, pipeline?);
+    report.ensure(device.count == 1 || pipeline, || {
+        let title = "a worker with several devices must say how they share the model";
+        Diagnostic::new(Kind::Missing, fields.place("device"), title)
+            .help("add `parallel = pipeline`")
+    })?;
+    let ask = Ask {
+        role,
+        device,
+        pipeline,
+        pool: pool?,
+        replicas: replicas?,
+        chunk: chunk?,
+        batch: batch?,
+        reserve: reserve?,
+    };
+    has_room
+        .and(Some((ask, Written { device: fields.place("device"), pool: fields.place("kv_pool") })))
+}
+
+/// A device, or a device times a count in either order.
+fn devices(field: Field) -> Option<Device> {
+    let Form::Product(factors) = &field.value.form else { return device(field) };
+    let (kind, count) = match &**factors {
+        [count, kind] if matches!(count.form, Form::Quantity { .. }) => (kind, count),
+        [kind, count] => (kind, count),
+    };
+    let count = Field { key: "device count", value: count, ..field }.count(1..=MAX_DEVICES as u32);
+    let (device, count) = (device(Field { value: kind, ..field })?, count?);
+    field.report.ensure(count == 1 || device.processor != Processor::Cpu, || {
+        field.error(Kind::Conflict, "a CPU worker is one device, however many cores it has")
+    })?;
+    Some(Device { count, ..device })
+}
+
+fn device(field: Field) -> Option<Device> {
+    let cards = CATALOGUE.iter().map(|card| card.name);
+    let (name, mut call) =
+        field.call(&["cpu", "cuda"].into_iter().chain(cards).collect::<Vec<_>>())?;
+    if let Some(card) = Card::named(name) {
+        return call.finish().map(|()| Device::of(card, 1));
+    }
+    let processor = match name {
+        "cpu" => Some(Processor::Cpu),
+        _ => call
+            .required("arch", |field| Some(Processor::Cuda { arch: field.choice(ARCHITECTURES)? })),
+    };
+    let memory = call.first("memory", Field::bytes);
+    call.finish()?;
+    Some(Device { name, processor: processor?, memory: memory?, count: 1 })
+}
+
+fn pool(field: Field, page: Option<Tokens>) -> Option<PoolSize> {
+    match field.value.form {
+        _ if field.is_word("auto") => return Some(PoolSize::Auto),
+        Form::Quantity { .. } => {}
+        _ => {
+            return field
+                .must_be("`auto`, or a size such as `65_536 tokens`, `2 GiB` or `8 windows`");
+        }
+    }
+    let tokens = match field.quantity(&[Dimension::Tokens, Dimension::Bytes, Dimension::Windows])? {
+        (Dimension::Bytes, bytes) => return Some(PoolSize::Bytes(Bytes(bytes))),
+        (Dimension::Windows, count) => return Some(PoolSize::Windows(count)),
+        (_, tokens) => Tokens(tokens),
+    };
+    let page = page?;
+    let [below, above] =
+        [pages_in(tokens, page), pages_for(tokens, page)].map(|pages| tokens_in(pages, page).0);
+    field.report.ensure(below == tokens.0, || {
+        let (tokens, page) = (commas(tokens.0), page.0);
+        let title =
+            format!("a pool of {tokens} tokens is not a whole number of {page}-token pages");
+        let (below, above) = (literal(below), literal(above));
+        let help = format!("the nearest are `{below} tokens` and `{above} tokens`");
+        field.error(Kind::PartialPage, title).help(help)
+    })?;
+    Some(PoolSize::Tokens(tokens))
+}

@@ -1,0 +1,72 @@
+//! The Plimsoll spec language: text in, a checked plan or diagnostics out.
+//!
+//! Nothing here does I/O: the caller supplies the files, and the compiler measures the memory.
+
+mod check;
+pub mod devices;
+mod diagnostic;
+mod expectations;
+pub mod model;
+pub mod plan;
+pub mod report;
+mod source;
+mod syntax;
+pub mod tensors;
+
+use std::path::Path;
+
+use check::Definitions;
+pub use diagnostic::Diagnostics;
+use diagnostic::{Report, alternatives};
+pub use expectations::expectations;
+use model::Model;
+use plan::{Measure, Plan};
+use source::Sources;
+pub use source::{MAX_FILE_BYTES, Read};
+
+/// Checks the spec at `path`, and gives a plan for each deployment that the file itself defines.
+pub fn check(path: &Path, read: Read, measure: Measure) -> Result<Vec<Plan>, Diagnostics> {
+    let (plans, errors) = examine(path, read, measure);
+    errors.map_or(Ok(plans), Err)
+}
+
+/// As [`check`], but beside any errors it gives every deployment that could be sized, whether it
+/// fits or not. Such plans are for showing, never for compiling.
+pub fn examine(path: &Path, read: Read, measure: Measure) -> (Vec<Plan>, Option<Diagnostics>) {
+    with_definitions(path, read, |definitions, report| definitions.plans(measure, report))
+}
+
+/// Checks the models that the spec at `path` defines or uses, and gives them in order of name.
+pub fn models(path: &Path, read: Read) -> Result<Vec<Model>, Diagnostics> {
+    let (models, errors) = with_definitions(path, read, |found, report| found.models(report));
+    errors.map_or(Ok(models), Err)
+}
+
+fn with_definitions<T>(
+    path: &Path,
+    read: Read,
+    check: impl FnOnce(&Definitions, &Report) -> Vec<T>,
+) -> (Vec<T>, Option<Diagnostics>) {
+    let report = Report::default();
+    let sources = Sources::load(path, read, &report);
+    // What is missing from a file that did not parse would be reported as mistakes elsewhere.
+    let checked = match report.is_empty() {
+        true => check(&Definitions::gather(&sources.documents, &report), &report),
+        false => Vec::new(),
+    };
+    (checked, (!report.is_empty()).then(|| report.finish(sources.files)))
+}
+
+/// The deployment called `name`, or the only one.
+pub fn select(mut plans: Vec<Plan>, name: Option<&str>) -> Result<Plan, String> {
+    let names: Vec<&str> = plans.iter().map(|plan| plan.name.as_str()).collect();
+    let choices = alternatives(&names);
+    let index = match name {
+        _ if names.is_empty() => Err("the file defines no deployment".to_string()),
+        None if names.len() == 1 => Ok(0),
+        None => Err(format!("the file defines several deployments: name one of {choices}")),
+        Some(name) => (names.iter().position(|known| *known == name))
+            .ok_or_else(|| format!("the file defines no deployment `{name}`: name {choices}")),
+    }?;
+    Ok(plans.swap_remove(index))
+}

@@ -1,0 +1,176 @@
+//! A plan's memory budget, for people and for programs.
+
+use plimsoll_capacity::*;
+use serde_json::{Value, json};
+
+use crate::devices::{Card, MEMORY_SOURCE};
+use crate::plan::{Plan, Processor, Stage, WeightFormat, Worker};
+use crate::syntax::number::{commas, counted, percent, size};
+
+/// The characters in a bar that stands for all of a device's memory.
+const BAR: u128 = 24;
+
+/// Each device's budget as a table. It ends with a newline.
+pub fn table(plan: &Plan) -> String {
+    let mut lines = Vec::new();
+    for worker in &plan.workers {
+        if lines.is_empty() {
+            lines.push(heading(plan, worker));
+        }
+        lines.push(String::new());
+        lines.extend(summary(worker));
+        for (index, stage) in worker.stages.iter().enumerate() {
+            lines.push(String::new());
+            lines.extend(device(worker, index, stage));
+        }
+    }
+    lines.iter().map(|line| format!("{}\n", line.trim_end())).collect()
+}
+
+fn heading(plan: &Plan, worker: &Worker) -> String {
+    format!(
+        "deployment {}: model {}, context {}, {}, {} weights",
+        plan.name,
+        plan.model.name,
+        counted(worker.promise.context.0, "token"),
+        worker.target.precision.name(),
+        if plan.model.fp8 { "fp8" } else { worker.target.weights.name() },
+    )
+}
+
+fn summary(worker: &Worker) -> Vec<String> {
+    let Worker { role, target, promise, .. } = worker;
+    let arch = match target.processor {
+        Processor::Cpu => String::new(),
+        Processor::Cuda { arch } => format!(" (sm_{arch})"),
+    };
+    let weights = sum(worker, |stage| stage.budget.weights);
+    let pages = counted(promise.pool_pages().0, "page");
+    let mut lines = vec![
+        format!("{}: {} × {}{arch}", role.name(), target.devices, target.device_name),
+        format!("  weights   {} ({:.1} GB)", size(weights), weights as f64 / 1e9),
+        format!("  KV        {} bytes a token", commas(sum(worker, |stage| stage.kv_per_token))),
+        format!(
+            "  pool      {} in {pages} of {}",
+            counted(promise.pool.0, "token"),
+            promise.page.0
+        ),
+        format!("  holds     {}", counted(full_windows(promise), "full window")),
+        format!(
+            "  a step    {} of {}",
+            counted(target.chunk.0, "row"),
+            counted(target.batch.into(), "sequence")
+        ),
+    ];
+    if promise.share < Share::WHOLE {
+        let tokens = tokens_in(share_of(promise.pool_pages(), promise.share), promise.page);
+        lines.push(format!(
+            "  a tenant  {}, {}",
+            percent(promise.share.0),
+            counted(tokens.0, "token")
+        ));
+    }
+    lines
+}
+
+fn device(worker: &Worker, index: usize, stage: &Stage) -> Vec<String> {
+    let Budget { memory, weights, scratch, reserve, .. } = stage.budget;
+    let total = stage.budget.total(&worker.promise).0;
+    let whole = u128::from(total.max(memory.0).max(1));
+    let row = |name: &str, Bytes(bytes), basis: &str| {
+        let bar = "█".repeat((u128::from(bytes) * BAR).div_ceil(whole) as usize);
+        format!("    {name:<8} {:>10} {:>17}  {basis:<7}  {bar}", size(bytes), commas(bytes))
+    };
+    let left = if total > memory.0 { "SHORT BY" } else { "free" };
+    let title = format!("device {index}, layers {:?}", stage.layers);
+    let (memory_size, memory_bytes) = (size(memory.0), commas(memory.0));
+    vec![
+        format!("  {title:<33} bytes"),
+        row("weights", weights, "exact"),
+        row("KV pool", stage.budget.pool(&worker.promise), "exact"),
+        row("scratch", scratch, "exact"),
+        row("reserve", reserve, "assumed"),
+        row(left, Bytes(total.abs_diff(memory.0)), "assumed").replace('█', "░"),
+        format!(
+            "    memory   {memory_size:>10} {memory_bytes:>17}  assumed  {}",
+            memory_source(worker)
+        ),
+    ]
+}
+
+/// The same figures as [`table`], in bytes. The KV pool's include the canary and padding pages.
+pub fn json(plan: &Plan) -> String {
+    let source =
+        plan.model.source.as_ref().map(|hub| json!({ "id": hub.id, "revision": hub.revision }));
+    let plan = json!({
+        "deployment": plan.name,
+        "model": plan.model.name,
+        "source": source,
+        "served_as": plan.served_as,
+        "fits": plan.workers.iter().all(Worker::fits),
+        "exact": ["weights_bytes", "kv_pool_bytes", "scratch_bytes"],
+        "assumed": ["reserve_bytes", "memory_bytes", "total_bytes", "free_bytes"],
+        "workers": plan.workers.iter().map(|worker| worker_json(plan, worker)).collect::<Value>(),
+    });
+    format!("{plan:#}")
+}
+
+fn worker_json(plan: &Plan, worker: &Worker) -> Value {
+    let Worker { role, target, replicas, promise, stages } = worker;
+    let device = |Stage { layers, kv_per_token, budget }: &Stage| {
+        let total = budget.total(promise).0;
+        json!({
+            "layers": [layers.start, layers.end],
+            "weights_bytes": budget.weights.0,
+            "kv_pool_bytes": budget.pool(promise).0,
+            "scratch_bytes": budget.scratch.0,
+            "reserve_bytes": budget.reserve.0,
+            "total_bytes": total,
+            "memory_bytes": budget.memory.0,
+            "free_bytes": (budget.memory.0 as i64).saturating_sub_unsigned(total),
+            "page_bytes": budget.page_bytes.0,
+            "kv_bytes_per_token": kv_per_token.0,
+        })
+    };
+    json!({
+        "role": role.name(),
+        "device": target.device_name,
+        "arch": match target.processor {
+            Processor::Cpu => None,
+            Processor::Cuda { arch } => Some(format!("sm_{arch}")),
+        },
+        "memory_source": memory_source(worker),
+        "replicas": replicas,
+        "precision": target.precision.name(),
+        "weights": match target.weights {
+            WeightFormat::Stored if plan.model.fp8 => "fp8",
+            format => format.name(),
+        },
+        "context_tokens": promise.context.0,
+        "page_tokens": promise.page.0,
+        "chunk_tokens": target.chunk.0,
+        "batch": target.batch,
+        "kv_pool_tokens": promise.pool.0,
+        "kv_pool_pages": promise.pool_pages().0,
+        "allocated_pages": allocated_pages(promise.pool_pages(), promise.page).0,
+        "full_windows": full_windows(promise),
+        "kv_bytes_per_token": sum(worker, |stage| stage.kv_per_token),
+        "weights_bytes": sum(worker, |stage| stage.budget.weights),
+        "devices": stages.iter().map(device).collect::<Value>(),
+    })
+}
+
+fn memory_source(worker: &Worker) -> String {
+    match Card::named(&worker.target.device_name) {
+        Some(card) => format!("{} MiB, {MEMORY_SOURCE}", commas(card.memory.0 >> 20)),
+        None => "as the spec says".into(),
+    }
+}
+
+fn full_windows(promise: &Promise) -> u64 {
+    promise.pool_pages().0 / pages_for(promise.context, promise.page).0
+}
+
+fn sum(worker: &Worker, part: impl Fn(&Stage) -> Bytes) -> u64 {
+    worker.stages.iter().map(|stage| part(stage).0).sum()
+}

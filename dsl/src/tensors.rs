@@ -1,0 +1,76 @@
+//! The part that each tensor plays, and its name in a checkpoint.
+
+use std::collections::BTreeMap;
+
+macro_rules! tensors {
+    ($($role:ident $key:literal $quantised:literal $name:literal;)*) => {
+        /// A tensor's part in a model.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Tensor { $($role),* }
+
+        impl Tensor {
+            pub const ALL: &[Tensor] = &[$(Tensor::$role),*];
+
+            /// The key that overrides this tensor's name in a spec.
+            pub fn key(self) -> &'static str {
+                match self { $(Tensor::$role => $key),* }
+            }
+
+            /// Whether an fp8 checkpoint stores this matrix as fp8.
+            pub fn is_quantised(self) -> bool {
+                match self { $(Tensor::$role => $quantised),* }
+            }
+
+            /// The name that transformers gives it, without the ending.
+            pub fn default_name(self) -> &'static str {
+                match self { $(Tensor::$role => $name),* }
+            }
+        }
+    };
+}
+
+tensors! {
+    Embedding "embedding" false "model.embed_tokens";
+    FinalNorm "final_norm" false "model.norm";
+    Head "head" false "lm_head";
+    AttentionNorm "attention_norm" false "model.layers.{layer}.input_layernorm";
+    Query "query" true "model.layers.{layer}.self_attn.q_proj";
+    Key "key" true "model.layers.{layer}.self_attn.k_proj";
+    Value "value" true "model.layers.{layer}.self_attn.v_proj";
+    Output "output" true "model.layers.{layer}.self_attn.o_proj";
+    QueryNorm "query_norm" false "model.layers.{layer}.self_attn.q_norm";
+    KeyNorm "key_norm" false "model.layers.{layer}.self_attn.k_norm";
+    QueryDown "query_down" true "model.layers.{layer}.self_attn.q_a_proj";
+    QueryLatentNorm "query_latent_norm" false "model.layers.{layer}.self_attn.q_a_layernorm";
+    QueryUp "query_up" true "model.layers.{layer}.self_attn.q_b_proj";
+    KvDown "kv_down" true "model.layers.{layer}.self_attn.kv_a_proj_with_mqa";
+    KvLatentNorm "kv_latent_norm" false "model.layers.{layer}.self_attn.kv_a_layernorm";
+    KvUp "kv_up" true "model.layers.{layer}.self_attn.kv_b_proj";
+    IndexQuery "index_query" true "model.layers.{layer}.self_attn.indexer.wq_b";
+    IndexKey "index_key" true "model.layers.{layer}.self_attn.indexer.wk";
+    IndexKeyNorm "index_key_norm" false "model.layers.{layer}.self_attn.indexer.k_norm";
+    IndexWeights "index_weights" false "model.layers.{layer}.self_attn.indexer.weights_proj";
+    FfnNorm "ffn_norm" false "model.layers.{layer}.post_attention_layernorm";
+    Gate "gate" true "model.layers.{layer}.mlp.gate_proj";
+    Up "up" true "model.layers.{layer}.mlp.up_proj";
+    Down "down" true "model.layers.{layer}.mlp.down_proj";
+    Router "router" false "model.layers.{layer}.mlp.gate";
+    ExpertGate "expert_gate" true "model.layers.{layer}.mlp.experts.{expert}.gate_proj";
+    ExpertUp "expert_up" true "model.layers.{layer}.mlp.experts.{expert}.up_proj";
+    ExpertDown "expert_down" true "model.layers.{layer}.mlp.experts.{expert}.down_proj";
+    SharedGate "shared_gate" true "model.layers.{layer}.mlp.shared_experts.gate_proj";
+    SharedUp "shared_up" true "model.layers.{layer}.mlp.shared_experts.up_proj";
+    SharedDown "shared_down" true "model.layers.{layer}.mlp.shared_experts.down_proj";
+}
+
+/// A spec's overrides of the default names.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TensorNames(pub BTreeMap<Tensor, String>);
+
+impl TensorNames {
+    /// The name to which `.weight`, `.bias` or another ending is added. `{layer}` and `{expert}`
+    /// stand for numbers.
+    pub fn stem(&self, tensor: Tensor) -> &str {
+        self.0.get(&tensor).map_or(tensor.default_name(), String::as_str)
+    }
+}
