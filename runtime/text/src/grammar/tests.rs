@@ -1,0 +1,199 @@
+use serde_json::{Value, json};
+
+use crate::fixtures::{Checkpoint, PLAIN, WINDOW, tool};
+use crate::{Calls, Delta, Detokenizer, Grammar, ReplyParser, Shape, Text, Thinking, Tool};
+
+/// More than the tokenizer has, as in real models.
+const VOCAB: u32 = 300;
+const LLAMA: &str = "{# tools <|start_header_id|> \"parameters\" #}";
+const GLM: &str = "{# tools <tool_call> <arg_key> #}";
+
+fn allowed(grammar: &mut Grammar) -> Vec<u32> {
+    let mut mask = vec![0; VOCAB.div_ceil(32) as usize];
+    grammar.mask(&mut mask).unwrap();
+    (0..mask.len() as u32 * 32).filter(|id| mask[*id as usize / 32] >> (id % 32) & 1 == 1).collect()
+}
+
+/// Whether the masks allow this reply, and then its end.
+fn permits(text: &Text, shape: &Shape, reply: &str) -> bool {
+    let mut grammar = text.grammar(shape, VOCAB).unwrap();
+    let mut follows = |id| allowed(&mut grammar).contains(&id) && grammar.accept(id).is_ok();
+    text.encode_bare(reply, WINDOW).unwrap().into_iter().all(&mut follows)
+        && allowed(&mut grammar).contains(&text.defaults.eos[0])
+}
+
+/// What a model with no skill at all would write.
+fn ramble(text: &Text, mut grammar: Grammar, seed: u32) -> String {
+    let (mut state, mut reply, mut detokenizer) =
+        (seed, String::new(), Detokenizer::continuation());
+    loop {
+        state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+        let choices = allowed(&mut grammar);
+        let id = choices[(state >> 8) as usize % choices.len()];
+        assert!(!text.tokenizer.bytes(id).is_empty(), "token {id} has no text");
+        detokenizer.push(&text.tokenizer, id, &mut reply);
+        if text.defaults.eos.contains(&id) || grammar.accept(id).unwrap() {
+            return reply;
+        }
+    }
+}
+
+fn city() -> Value {
+    json!({
+        "type": "object",
+        "properties": {"city": {"$ref": "#/$defs/name"}},
+        "required": ["city"],
+        "additionalProperties": false,
+        "$defs": {"name": {"type": "string", "maxLength": 4}},
+    })
+}
+
+fn tools() -> [Tool; 2] {
+    let mut weather = tool("weather", city());
+    weather.definition["function"]["strict"] = true.into();
+    [weather, tool("now", Value::Null)]
+}
+
+#[test]
+fn every_path_through_a_schemas_masks_is_json_that_fits_it() {
+    let text = Checkpoint::byte_level().load();
+    let grammar =
+        text.grammar(&Shape { answer: Some(&city()), ..Shape::default() }, VOCAB).unwrap();
+    for seed in 0..16 {
+        let reply: Value = serde_json::from_str(&ramble(&text, grammar.clone(), seed)).unwrap();
+        assert!(reply["city"].as_str().unwrap().chars().count() <= 4, "{reply}");
+    }
+}
+
+#[test]
+fn a_required_call_parses_in_every_format_with_or_without_marker_tokens() {
+    let (marked, spelt, tools) =
+        (Checkpoint::byte_level(), Checkpoint::byte_level_with(&[]), tools());
+    for text in [marked.load(), spelt.load(), marked.load_with(LLAMA), marked.load_with(GLM)] {
+        let calls = Some(Calls { tools: &tools, required: true, parallel: true });
+        let grammar = text.grammar(&Shape { calls, ..Shape::default() }, VOCAB).unwrap();
+        for seed in 0..8 {
+            let reply = ramble(&text, grammar.clone(), seed);
+            let mut parser = ReplyParser::new(Thinking::No).with_tools(
+                text.tool_format(),
+                tools.clone().into(),
+                true,
+            );
+            let mut delta = Delta::default();
+            parser.push(&reply, &mut delta);
+            parser.finish(&mut delta);
+            assert!(!delta.calls.is_empty() && delta.content.is_empty(), "{reply}");
+            for call in delta.calls {
+                let arguments: Value = serde_json::from_str(&call.arguments).unwrap();
+                assert_eq!(arguments["city"].is_string(), call.name == "weather", "{reply}");
+            }
+        }
+    }
+}
+
+#[test]
+fn reasoning_is_free_and_the_answer_after_it_is_not() {
+    let schema = city();
+    for checkpoint in [Checkpoint::byte_level(), Checkpoint::byte_level_with(&[])] {
+        let text = checkpoint.load();
+        let permits = |thinking, reply| {
+            permits(&text, &Shape { thinking, answer: Some(&schema), calls: None }, reply)
+        };
+        assert!(permits(Thinking::Maybe, "<think>\nhm {\n</think>\n\n{\"city\": \"Oslo\"}"));
+        assert!(permits(Thinking::Maybe, "{\n  \"city\": \"Oslo\"\n}"));
+        assert!(permits(Thinking::Yes, "</think>{\"city\":\"\"}"));
+        assert!(!permits(Thinking::Yes, "hm</think>Oslo"));
+        assert!(!permits(Thinking::Yes, "{\"city\":\"\"}"));
+        assert!(!permits(Thinking::No, "<think></think>{\"city\":\"\"}"));
+        assert!(!permits(Thinking::No, "{\"city\":   \"\"}"));
+    }
+}
+
+#[test]
+fn a_strict_tool_binds_its_arguments_and_leaves_the_choice_to_the_model() {
+    let (tools, schema) =
+        (tools(), json!({"type": "object", "properties": {"name": {"type": "integer"}}}));
+    let tagged = |arguments| {
+        format!("<tool_call>\n{{\"name\": \"weather\", \"arguments\": {arguments}}}\n</tool_call>")
+    };
+    let bare = |arguments| format!("{{\"name\": \"weather\", \"parameters\": {arguments}}}");
+    let formats: [(_, _, &dyn Fn(&'static str) -> String); 3] = [
+        (Checkpoint::byte_level(), PLAIN, &tagged),
+        (Checkpoint::byte_level_with(&[]), PLAIN, &tagged),
+        (Checkpoint::byte_level(), LLAMA, &bare),
+    ];
+    for (checkpoint, template, call) in formats {
+        let text = checkpoint.load_with(template);
+        let calls = Some(Calls { tools: &tools, required: false, parallel: false });
+        for answer in [None, Some(&schema)] {
+            let permits =
+                |reply: &str| permits(&text, &Shape { calls, answer, ..Shape::default() }, reply);
+            assert!(permits(&call(r#"{"city": "Oslo"}"#)));
+            assert!(!permits(&call(r#"{"town": "Oslo"}"#)));
+            assert_eq!(permits("No need."), answer.is_none());
+            assert!(answer.is_none() || permits(r#"{"name": 1}"#));
+        }
+    }
+}
+
+#[test]
+fn a_control_token_cannot_appear_inside_a_json_string() {
+    let (text, schema) = (Checkpoint::byte_level().load(), json!({"type": "string"}));
+    let shape = Shape { answer: Some(&schema), ..Shape::default() };
+    assert!(permits(&text, &shape, "\"<b>\""));
+    assert!(!permits(&text, &shape, "\"<think>\"") && !permits(&text, &shape, "\"<|im_start|>\""));
+}
+
+/// A schema of `count` definitions, each made from a reference to the next.
+fn chain(count: usize, link: impl Fn(Value) -> Value) -> Value {
+    let to = |n: usize| json!({"$ref": format!("#/$defs/d%20{n}")});
+    let definition = |n| if n == count { json!({}) } else { link(to(n + 1)) };
+    let definitions = (0..=count).map(|n| (format!("d {n}"), definition(n)));
+    json!({"allOf": [to(0)], "$defs": definitions.collect::<serde_json::Map<_, _>>()})
+}
+
+#[test]
+fn recursion_large_bounds_and_the_longest_allowed_chain_compile() {
+    let text = Checkpoint::byte_level().load();
+    for schema in [
+        json!({"type": "array", "items": {"$ref": "#"}}),
+        json!({"type": "array", "maxItems": 1_000_000_000}),
+        json!({"type": "string", "minLength": 1_000_000_000}),
+        chain(600, |next| next),
+        chain(super::schema::MAX_LEVELS / 50 - 2, |next| {
+            (0..49).fold(next, |inner, _| json!({"items": inner}))
+        }),
+    ] {
+        let grammar = text.grammar(&Shape { answer: Some(&schema), ..Shape::default() }, VOCAB);
+        assert_eq!(grammar.err(), None, "{:.80}", schema.to_string());
+    }
+}
+
+#[test]
+fn a_schema_that_cannot_be_enforced_is_refused_briefly() {
+    let text = Checkpoint::byte_level().load();
+    let doubled = |mut next: Value| {
+        next["type"] = "object".into();
+        json!({"properties": {"a": next, "b": next}})
+    };
+    for (schema, cause) in [
+        (json!({"type": "string", "pattern": "(["}), "regex"),
+        (json!({"type": "string", "pattern": "(".repeat(9_999)}), "regex"),
+        (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
+        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        (json!({"uniqueItems": true, "x-guidance": {"lenient": true}}), "uniqueItems"),
+        (json!({"type": 7}), "type"),
+        (json!({"$ref": "#"}), "no text can satisfy"),
+        (json!({"type": "integer", "minimum": i64::MIN}), "`minimum` is beyond"),
+        (json!({"prefixItems": vec![json!({}); 501]}), "more than 500"),
+        (json!({"$ref": "#/missing"}), "points to nothing"),
+        (json!({"$ref": "urn:elsewhere"}), "points to nothing"),
+        (json!({"$ref": "#/$defs/a", "$defs": {"a": {"$id": "urn:a"}}}), "nested `$id`"),
+        (chain(9_999, |next| next), "levels"),
+        (chain(60, doubled), "expand"),
+    ] {
+        let error = text.grammar(&Shape { answer: Some(&schema), ..Shape::default() }, VOCAB).err();
+        let message = error.map(|error| error.to_string()).unwrap_or_default();
+        assert!(message.contains(cause) && message.len() < 500, "{cause}: {message}");
+    }
+}

@@ -1,0 +1,128 @@
+//! Text in and out of a model: its tokenizer, chat template, reply formats and grammars.
+//!
+//! This crate knows neither HTTP nor the engine, and reads files only in [`Text::load`].
+
+mod chat;
+mod detokenize;
+mod error;
+mod files;
+mod grammar;
+mod redact;
+mod reply;
+mod seal;
+mod stop;
+mod template;
+mod tokenizer;
+mod vocabulary;
+
+#[cfg(test)]
+mod fixtures;
+
+use std::path::Path;
+
+pub use chat::{Chat, Message, PastCall, Role, Tool};
+pub use detokenize::Detokenizer;
+pub use error::{LoadError, TextError};
+pub use files::{Defaults, FILES};
+pub use grammar::{Calls, Grammar, Shape};
+pub use reply::{Delta, ReplyParser, Thinking, ToolCall, ToolFormat};
+pub use stop::{StopScanner, Stops};
+pub use tokenizer::Tokenizer;
+
+use files::Files;
+use grammar::Compiler;
+use redact::Redactor;
+use template::Template;
+
+/// What a deployment changes about its checkpoint's text handling.
+#[derive(Clone, Debug, Default)]
+pub struct Options<'a> {
+    /// The source of a template to use in place of the checkpoint's.
+    pub chat_template: Option<String>,
+    /// What to mask in prompts: any of `email`, `phone` and `api_key`.
+    pub redact: &'a [&'a str],
+}
+
+/// One model's text handling, shared by every request.
+pub struct Text {
+    pub tokenizer: Tokenizer,
+    pub defaults: Defaults,
+    template: Option<Template>,
+    redactor: Redactor,
+    compiler: Compiler,
+}
+
+impl Text {
+    /// Loads a checkpoint folder's [`FILES`], of which only `tokenizer.json` is required.
+    pub fn load(folder: &Path, options: &Options) -> Result<Text, LoadError> {
+        let files = Files::read(folder)?;
+        let source = options.chat_template.clone().or_else(|| files.chat_template());
+        let special = files.special_tokens();
+        let named: Vec<&str> = special.iter().map(|(_, marker)| marker.as_str()).collect();
+        let tokenizer = Tokenizer::parse(&files.tokenizer, source.as_deref().unwrap_or(""), &named)
+            .map_err(|reason| LoadError::new(folder.join("tokenizer.json").display(), reason))?;
+        let template = source
+            .map(|source| Template::compile(&source, &special, &tokenizer))
+            .transpose()
+            .map_err(|reason| LoadError::new("the chat template", reason))?;
+        Ok(Text {
+            defaults: files.defaults(&tokenizer)?,
+            redactor: Redactor::new(options.redact)?,
+            compiler: Compiler::default(),
+            tokenizer,
+            template,
+        })
+    }
+
+    /// Encodes a raw prompt as transformers does: its markers are control tokens, and it gains the
+    /// tokens that the tokenizer puts around every text.
+    ///
+    /// A prompt over `window` tokens is still encoded, so that admission can name its length,
+    /// unless it is so far over that the work would be wasted.
+    pub fn encode_prompt(&self, prompt: &str, window: usize) -> Result<Vec<u32>, TextError> {
+        Ok(self.tokenizer.surround(self.encode_bare(prompt, window)?))
+    }
+
+    /// [`Text::encode_prompt`] without the surrounding tokens.
+    pub fn encode_bare(&self, prompt: &str, window: usize) -> Result<Vec<u32>, TextError> {
+        self.tokenizer.encode(&self.redactor.apply(prompt), window)
+    }
+
+    /// Renders and encodes a conversation. Only the template itself can write a control token.
+    pub fn encode_chat(&self, chat: &Chat, window: usize) -> Result<Vec<u32>, TextError> {
+        let template = self.template.as_ref().ok_or(TextError::NoTemplate)?;
+        let rendered = template.render(chat, &self.redactor)?;
+        self.tokenizer.encode_pieces(seal::pieces(&rendered, self.tokenizer.controls()), window)
+    }
+
+    /// How this model writes tool calls.
+    pub fn tool_format(&self) -> ToolFormat {
+        self.template.as_ref().and_then(|template| template.tools).unwrap_or(ToolFormat::Qwen)
+    }
+
+    /// Whether the model can reason before it answers, in `<think>` and `</think>`.
+    pub fn reasons(&self) -> bool {
+        self.template_mentions(reply::END_THINK)
+    }
+
+    /// Whether the chat template's source holds this text, such as a variable's name.
+    pub fn template_mentions(&self, text: &str) -> bool {
+        self.template.as_ref().is_some_and(|template| template.source.contains(text))
+    }
+
+    /// Whether a reply to this encoded conversation starts with reasoning.
+    pub fn thinking_after(&self, prompt: &[u32]) -> Thinking {
+        if !self.reasons() {
+            return Thinking::No;
+        }
+        // Enough for a marker and some white space, even at one byte a token.
+        let tail = &prompt[prompt.len().saturating_sub(16)..];
+        Thinking::after(&self.tokenizer.decode(tail))
+    }
+
+    /// Compiles a grammar over the model's `vocab` logits. This takes milliseconds, and the first
+    /// call also indexes the vocabulary.
+    pub fn grammar(&self, shape: &Shape, vocab: u32) -> Result<Grammar, TextError> {
+        self.compiler.compile(self, shape, vocab).map_err(TextError::Grammar)
+    }
+}

@@ -1,0 +1,162 @@
+use proptest::prelude::*;
+use serde_json::json;
+
+use super::ToolFormat::{Glm, Llama, Qwen};
+use super::*;
+use crate::fixtures::{check, joined, tool};
+
+fn parser(thinking: Thinking, format: ToolFormat, parallel: bool) -> ReplyParser {
+    let properties = json!({
+        "s": {"type": "string"},
+        "n": {"type": "integer"},
+        "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    });
+    let tools = [tool("f", json!({"properties": properties}))];
+    ReplyParser::new(thinking).with_tools(format, tools.into(), parallel)
+}
+
+/// Takes each piece's output on its own, as a stream does.
+fn parse<'a>(mut parser: ReplyParser, pieces: impl IntoIterator<Item = &'a str>) -> Delta {
+    let mut whole = Delta::default();
+    for piece in pieces.into_iter().map(Some).chain([None]) {
+        let mut delta = Delta::default();
+        match piece {
+            Some(piece) => parser.push(piece, &mut delta),
+            None => parser.finish(&mut delta),
+        }
+        whole.reasoning += &delta.reasoning;
+        whole.content += &delta.content;
+        whole.calls.extend(delta.calls);
+    }
+    whole
+}
+
+/// Checks the reply whole, a character at a time, and cut in three in every way.
+fn expect(parser: ReplyParser, reply: &str, reasoning: &str, content: &str, calls: &[&str]) {
+    let call = |arguments: &&str| ToolCall { name: "f".into(), arguments: arguments.to_string() };
+    let expected = Delta {
+        reasoning: reasoning.into(),
+        content: content.into(),
+        calls: calls.iter().map(call).collect(),
+    };
+    assert_eq!(parse(parser.clone(), reply.split_inclusive(|_| true)), expected, "{reply}");
+    let cuts: Vec<usize> = (0..=reply.len()).filter(|&at| reply.is_char_boundary(at)).collect();
+    for (index, &a) in cuts.iter().enumerate() {
+        for &b in &cuts[index..] {
+            assert_eq!(parse(parser.clone(), [&reply[..a], &reply[a..b], &reply[b..]]), expected);
+        }
+    }
+}
+
+#[test]
+fn reasoning_is_only_what_opens_a_reply() {
+    let [no, maybe, yes] = [Thinking::No, Thinking::Maybe, Thinking::Yes].map(ReplyParser::new);
+    expect(maybe.clone(), "\n<think>\nhm <é\n</think>\n\nyes\n", "hm <é", "yes\n", &[]);
+    expect(maybe.clone(), "<think>cut short </thi", "cut short </thi", "", &[]);
+    expect(yes, "a</think>b</think>", "a", "b</think>", &[]);
+    for plain in [" so <think>a</think>", " <thin", "<<think>", "\n"] {
+        expect(maybe.clone(), plain, "", plain, &[]);
+    }
+    expect(no, "<think>a</think>", "", "<think>a</think>", &[]);
+}
+
+#[test]
+fn qwen_calls_keep_their_arguments_as_written() {
+    let qwen = || parser(Thinking::Maybe, Qwen, true);
+    let arguments = r#"{"s": "\"</tool_call>", "n": 12345678901234567890123}"#;
+    let reply = format!(
+        "<think>a</think>Ok.\n<tool_call>\n{{\"name\": \"f\", \"arguments\": {arguments}}}\n</tool_call>\n"
+    );
+    expect(qwen(), &reply, "a", "Ok.", &[arguments]);
+    let two =
+        r#"<tool_call>{"name":"f"}</tool_call> <tool_call>{"arguments":"{\"n\":1}","name":"f"}"#;
+    expect(qwen(), two, "", "", &["{}", r#"{"n":1}"#]);
+    expect(parser(Thinking::No, Qwen, false), two, "", "", &["{}"]);
+}
+
+#[test]
+fn llama_calls_are_json_that_opens_the_reply_and_names_a_tool() {
+    let llama = || parser(Thinking::No, Llama, true);
+    let reply = r#" {"name": "f", "parameters": {"s": "}"}}; {"type": "function", "name": "f", "parameters": {}}"#;
+    expect(llama(), reply, "", "", &[r#"{"s": "}"}"#, "{}"]);
+    for answer in
+        [r#"{"name": "Ada"} {"name": "f"}"#, r#"Use {"name": "f"}"#, r#"{"name": "f""#, " "]
+    {
+        expect(llama(), answer, "", answer, &[]);
+    }
+}
+
+#[test]
+fn glm_values_take_their_types_from_the_schema() {
+    let glm = || parser(Thinking::Yes, Glm, true);
+    let pair = |key, value| format!("<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>");
+    for (key, value, json) in [
+        ("s", "42", r#""42""#),
+        ("s", " \"</tool_call>", r#"" \"</tool_call>""#),
+        ("n", "42", "42"),
+        ("maybe", "null", "null"),
+        ("maybe", "7", r#""7""#),
+        ("other", "[1]", "[1]"),
+        ("other", "", r#""""#),
+    ] {
+        let reply = format!("a</think><tool_call>f\n{}</tool_call>", pair(key, value));
+        expect(glm(), &reply, "a", "", &[&format!(r#"{{"{key}": {json}}}"#)]);
+    }
+    expect(
+        glm(),
+        r#"</think><tool_call>f</tool_call><tool_call>{"name":"f"}</tool_call>"#,
+        "",
+        "",
+        &["{}", "{}"],
+    );
+}
+
+#[test]
+fn what_is_not_a_call_stays_content() {
+    for (format, reply) in [
+        (Qwen, "a <tool_call>{broken}</tool_call> b <tool_"),
+        (Qwen, r#"<tool_call>{"name": "f", "arguments": [1]}</tool_call>"#),
+        (Qwen, r#"<tool_call>{"name": "f", "arguments": {"s": "cut"#),
+        (Glm, "<tool_call>f<arg_key>s</arg_key><arg_value>a</arg_value>"),
+        (Glm, "<tool_call>two words</tool_call>\n"),
+    ] {
+        expect(parser(Thinking::No, format, true), reply, "", reply, &[]);
+    }
+}
+
+#[test]
+fn any_reply_parses_the_same_however_it_is_cut_and_loses_no_text() {
+    const PIECES: &[&str] = &[
+        THINK,
+        END_THINK,
+        CALL,
+        END_CALL,
+        KEY,
+        END_KEY,
+        VALUE,
+        END_VALUE,
+        r#"{"name": "f"}"#,
+        "{",
+        "}",
+        "\"",
+        "\\",
+        "<",
+        "f",
+        "é",
+        " ",
+        "\n",
+        ";",
+    ];
+    let thinking = prop::sample::select(&[Thinking::No, Thinking::Maybe, Thinking::Yes][..]);
+    let format = prop::sample::select(&[Qwen, Llama, Glm][..]);
+    let cuts = prop::collection::vec(any::<bool>(), 200);
+    check((joined(PIECES, 14), thinking, format, cuts), |(reply, thinking, format, cuts)| {
+        let whole = parse(parser(thinking, format, true), [&*reply]);
+        let mut cuts = cuts.into_iter().cycle();
+        let pieces = reply.split_inclusive(|_| cuts.next() == Some(true));
+        assert_eq!(parse(parser(thinking, format, true), pieces), whole);
+        if whole.calls.is_empty() && thinking == Thinking::No {
+            assert_eq!(whole.content, reply);
+        }
+    });
+}

@@ -1,0 +1,110 @@
+//! Chat templates, rendered as transformers renders them.
+
+mod context;
+mod json;
+mod time;
+mod tool_prompt;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind};
+use regex::Regex;
+
+use crate::redact::Redactor;
+use crate::seal::{self, Controls};
+use crate::{Chat, Message, Role, TextError, Tokenizer, ToolFormat};
+use context::Context;
+
+const NAME: &str = "chat_template";
+
+/// One unit of fuel pays for an instruction or 64 bytes. Real templates use under a tenth of this.
+const BASE_FUEL: u64 = 1_000_000;
+const FUEL_PER_VALUE: u64 = 1_000;
+const FUEL_PER_BYTE: u64 = 4;
+
+/// A compiled template, and what its source says about the model's formats.
+pub(crate) struct Template {
+    environment: Environment<'static>,
+    /// `None` if it has no place for tools, or asks for a format that cannot be parsed.
+    pub tools: Option<ToolFormat>,
+    pub source: String,
+    knows_developer: bool,
+}
+
+impl Template {
+    pub fn compile(
+        source: &str,
+        special: &[(&'static str, String)],
+        tokenizer: &Tokenizer,
+    ) -> Result<Template, String> {
+        let controls = tokenizer.controls();
+        let mut environment = environment().map_err(|error| error.to_string())?;
+        for (name, marker) in special {
+            environment.add_global(*name, seal::template(marker, controls));
+        }
+        let sealed = seal::template(&as_jinja_reads(source), controls);
+        environment.add_template_owned(NAME, sealed).map_err(|error| error.to_string())?;
+        let template = Template {
+            environment,
+            tools: ToolFormat::of_template(source),
+            source: source.into(),
+            knows_developer: ["'developer'", "\"developer\""].iter().any(|x| source.contains(x)),
+        };
+        template.check_seals(controls)?;
+        Ok(template)
+    }
+
+    /// A marker that the template assembles would silently be encoded as text. Say so at start-up.
+    fn check_seals(&self, controls: &Controls) -> Result<(), String> {
+        let turns = [Role::User, Role::Assistant, Role::User].map(|role| Message::new(role, "Hi"));
+        let chat = Chat { messages: turns.into(), ..Chat::default() };
+        let rendered = self.render(&chat, &Redactor::default()).unwrap_or_default();
+        let unsealed = |piece: seal::Piece| Some(controls.find(&piece.text)?.1.marker.clone());
+        match seal::pieces(&rendered, controls).find_map(unsealed) {
+            Some(marker) => Err(format!(
+                "it assembles the marker {marker} from parts, so the marker cannot be told from a \
+                 user's text; give --chat-template a copy that writes it whole"
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The prompt, with the template's own markers sealed.
+    pub fn render(&self, chat: &Chat, redactor: &Redactor) -> Result<String, TextError> {
+        let mut context = Context::new(redactor, self.knows_developer);
+        let variables = match self.tools {
+            None if tool_prompt::is_needed(chat) => {
+                context.variables(chat, Some(tool_prompt::messages(chat, redactor)))
+            }
+            _ => context.variables(chat, None),
+        }?;
+        let mut environment = self.environment.clone();
+        let fuel = BASE_FUEL + FUEL_PER_VALUE * context.values + FUEL_PER_BYTE * context.bytes;
+        environment.set_fuel(Some(fuel));
+        let rendered = environment.get_template(NAME).and_then(|it| it.render(variables));
+        rendered.map_err(|error| TextError::Template(seal::unescape(&error.to_string()).into()))
+    }
+}
+
+fn environment() -> Result<Environment<'static>, Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_debug(false);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", json::filter);
+    environment.add_function("strftime_now", time::strftime_now);
+    environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
+        Err(Error::new(ErrorKind::InvalidOperation, message))
+    });
+    Ok(environment)
+}
+
+/// Jinja reads every line ending as `\n`, and transformers' `generation` block only marks text.
+fn as_jinja_reads(source: &str) -> String {
+    let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let block = Regex::new(r"(?-u)(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})");
+    block.expect("a fixed pattern").replace_all(&source, "${1}with${2}").into_owned()
+}
+
+#[cfg(test)]
+mod tests;
