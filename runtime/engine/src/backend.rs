@@ -1,0 +1,144 @@
+//! What the engine asks of a device.
+//!
+//! Work takes effect in the order of the calls, whenever the device gets to it.
+//!
+//! **Stamps.** For each layer, a page carries its generation and the number of rows written. A new
+//! pool is all zeros: generation 0, no rows. Whatever writes rows first checks that the generation
+//! is the caller's and that the rows follow the last one written, then advances the count. Whatever
+//! reads rows first checks the generation and that the count covers them. On a mismatch nothing is
+//! read, and that sequence alone fails.
+
+use plimsoll_capacity::Capacity;
+
+use crate::step::{PageRef, Step, StepLimits, StepOutput};
+
+/// A loaded model and its KV pool on one worker's devices.
+pub trait Backend: Send {
+    /// Facts that never change after loading.
+    fn info(&self) -> &BackendInfo;
+
+    /// Starts a step that is within [`BackendInfo::limits`]. It may return before the step ends.
+    fn submit(&mut self, step: &Step) -> Result<(), Fault>;
+
+    /// Waits for the oldest submitted step, and replaces `output` with its results.
+    fn complete(&mut self, output: &mut StepOutput) -> Result<(), Fault>;
+
+    /// Fills the pages, in every layer, and stamps them with the given generation and no rows.
+    fn scrub(&mut self, pages: &[PageRef], fill: Fill) -> Result<(), Fault>;
+
+    /// Copies one layer's first `rows` rows of `pages` to `out`, row after row. `out` is
+    /// `rows * row_bytes[layer]` long. The stamps are checked as for any read.
+    fn export(
+        &mut self,
+        pages: &[PageRef],
+        layer: usize,
+        rows: usize,
+        out: &mut [u8],
+    ) -> Result<(), TransferError>;
+
+    /// Writes rows that [`Backend::export`] gave into empty pages, and stamps exactly those rows.
+    fn import(
+        &mut self,
+        pages: &[PageRef],
+        layer: usize,
+        rows: usize,
+        data: &[u8],
+    ) -> Result<(), TransferError>;
+
+    /// Runs every kernel against its plain twin. Call it before the first step; it leaves the pool
+    /// as new.
+    fn selftest(&mut self, depth: Depth) -> Result<Vec<Check>, Fault>;
+
+    /// Measures what the device can do at best, if this backend knows how.
+    fn measure_peak(&mut self) -> Option<Peak> {
+        None
+    }
+}
+
+/// A backend's fixed facts.
+#[derive(Clone, Debug)]
+pub struct BackendInfo {
+    /// The proof from which the pool took its size.
+    pub capacity: Capacity,
+    /// The kind of processor, as far as it changes bits: `cpu/avx512-bf16`, `cuda/sm_90`.
+    pub processor: String,
+    /// The hardware in words, for logs and benchmarks.
+    pub description: String,
+    pub vocab: u32,
+    pub limits: StepLimits,
+    /// The most steps that may be submitted and not completed.
+    pub in_flight: usize,
+    /// The devices that a step passes through in turn. With several, steps overlap only if they
+    /// hold different sequences.
+    pub stages: usize,
+    /// The exported bytes of one row, for each layer.
+    pub row_bytes: Vec<usize>,
+    /// What was really allocated on each device.
+    pub allocated: Vec<Allocated>,
+}
+
+/// The bytes that a backend holds on one device. They equal the plan's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allocated {
+    pub weights: u64,
+    pub pool: u64,
+    pub scratch: u64,
+}
+
+/// What a scrub leaves in a page's rows. The engine uses anything but `Zero` only under fault
+/// injection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fill {
+    Zero,
+    /// Every bit set, which is NaN in each floating-point format.
+    NaN,
+    /// The rows stay as they are; only the stamps change.
+    Keep,
+}
+
+/// The device has failed, and nothing more can run on it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Fault(pub String);
+
+/// Why rows were not exported or imported.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TransferError {
+    #[error("a page's stamp does not match the rows to be transferred")]
+    Stamp,
+    #[error("the pages, the layer, the row count and the buffer do not agree")]
+    Shape,
+    #[error(transparent)]
+    Fault(#[from] Fault),
+}
+
+/// How long a self-test may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Depth {
+    /// Before the server reports ready.
+    StartUp,
+    /// For the `selftest` command.
+    Full,
+}
+
+/// One kernel's distance from its plain twin.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Check {
+    pub kernel: String,
+    pub error: f64,
+    pub tolerance: f64,
+}
+
+impl Check {
+    /// False for NaN too.
+    pub fn passed(&self) -> bool {
+        self.error <= self.tolerance
+    }
+}
+
+/// A device's measured limits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Peak {
+    pub bytes_per_second: f64,
+    pub flops_per_second: f64,
+}

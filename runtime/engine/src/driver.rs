@@ -1,0 +1,239 @@
+//! Connects the scheduler to a backend, one turn at a time.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::backend::{Backend, Fault};
+use crate::mailbox::{Command, Mailbox};
+use crate::scheduler::Scheduler;
+use crate::step::{Step, StepOutput};
+use crate::{Health, PieceError, faults};
+
+/// How much of the freed pages is scrubbed in one turn, beyond those that are needed at once. It
+/// bounds the pause that the end of a long request gives the other streams.
+const SCRUB_BYTES: u64 = 8 << 20;
+
+/// A step's page list is sized for this many pages at start-up, and grows past it.
+const PRESIZED_PAGES: usize = 1 << 20;
+
+/// An idle engine counts its pages, but no more often than this: a request could arrive meanwhile.
+const AUDIT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// When a [`Driver`] next has something to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    Now,
+    /// When a caller does something, or at this time.
+    Wait(Option<Duration>),
+    /// The engine has halted.
+    Never,
+}
+
+/// The work of the engine's thread. [`Engine::manual`](crate::Engine::manual) hands it to the
+/// caller instead, for simulations.
+pub struct Driver {
+    backend: Box<dyn Backend>,
+    pub(crate) scheduler: Scheduler,
+    mailbox: Arc<Mailbox>,
+    commands: Vec<Command>,
+    step: Step,
+    output: StepOutput,
+    scrub_pages: usize,
+    /// The step count at the last page audit, and the earliest time for the next.
+    audited: u64,
+    next_audit: Duration,
+    halted: bool,
+}
+
+impl From<Fault> for Health {
+    fn from(fault: Fault) -> Health {
+        Health::Fault(fault.0)
+    }
+}
+
+impl Driver {
+    pub(crate) fn new(
+        backend: Box<dyn Backend>,
+        scheduler: Scheduler,
+        mailbox: Arc<Mailbox>,
+    ) -> Self {
+        let info = backend.info();
+        let (limits, window) = (info.limits, info.capacity.window().0 as usize);
+        let step = Step {
+            tokens: Vec::with_capacity(limits.rows),
+            spans: Vec::with_capacity(limits.sequences),
+            pages: Vec::with_capacity(limits.sequences.saturating_mul(window).min(PRESIZED_PAGES)),
+            samples: Vec::with_capacity(limits.sequences),
+            adjustments: Vec::with_capacity(limits.adjustments),
+            masks: Vec::with_capacity(limits.sequences * info.vocab.div_ceil(32) as usize),
+        };
+        let output = StepOutput {
+            samples: Vec::with_capacity(limits.sequences),
+            bad_stamps: Vec::with_capacity(limits.sequences),
+        };
+        let page_bytes = info.capacity.devices().iter().map(|device| device.page_bytes.0).max();
+        let scrub_pages = SCRUB_BYTES.div_ceil(page_bytes.unwrap_or(1).max(1)) as usize;
+        let commands = Vec::new();
+        Driver {
+            backend,
+            scheduler,
+            mailbox,
+            commands,
+            step,
+            output,
+            scrub_pages,
+            audited: 0,
+            next_audit: Duration::ZERO,
+            halted: false,
+        }
+    }
+
+    /// Takes turns until the engine halts, sleeping whenever there is nothing to do.
+    pub(crate) fn run(mut self) {
+        loop {
+            match catch_unwind(AssertUnwindSafe(|| self.turn())) {
+                Ok(Next::Now) => {}
+                Ok(Next::Wait(deadline)) => self.mailbox.wait(deadline),
+                Ok(Next::Never) => return,
+                Err(_) => return self.halt(Health::Fault("the engine's thread panicked".into())),
+            }
+        }
+    }
+
+    /// Reads the callers' commands, then submits one step or completes one.
+    pub fn turn(&mut self) -> Next {
+        if self.halted {
+            return Next::Never;
+        }
+        let began = self.now();
+        self.mailbox.status().awake_since = Some(began);
+        let next = self.work(began).unwrap_or_else(|health| {
+            self.halt(health);
+            Next::Never
+        });
+        let spent = self.now().saturating_sub(began);
+        self.scheduler.stats.busy_time += spent;
+        if !self.halted {
+            self.scheduler.measure();
+        }
+        let mut status = self.mailbox.status();
+        (status.stats, status.awake_since) = (self.scheduler.stats, None);
+        next
+    }
+
+    fn now(&self) -> Duration {
+        (self.mailbox.clock)()
+    }
+
+    fn work(&mut self, now: Duration) -> Result<Next, Health> {
+        self.scheduler.advance(now);
+        self.mailbox.collect(&mut self.commands);
+        self.commands.reverse();
+        while let Some(command) = self.commands.pop() {
+            self.obey(command)?;
+        }
+
+        let planned = self.scheduler.plan(&mut self.step);
+        self.scrub(self.scrub_pages)?;
+        let began = self.now();
+        if planned {
+            // A backend may run the whole step in this call, and the gauges must show it running.
+            self.scheduler.measure();
+            self.mailbox.status().stats = self.scheduler.stats;
+            self.backend.submit(&self.step)?;
+        }
+        let in_flight = self.scheduler.steps_in_flight();
+        if in_flight > 0 && (!planned || in_flight == self.backend.info().in_flight) {
+            self.complete(began)?;
+        }
+
+        let scheduler = &self.scheduler;
+        if in_flight > 0 || scheduler.unsettled || scheduler.kv.pool.needs_scrub() {
+            return Ok(Next::Now);
+        }
+        if self.audited != scheduler.stats.steps && self.next_audit <= now {
+            scheduler.audit().map_err(Health::Quarantined)?;
+            (self.audited, self.next_audit) = (scheduler.stats.steps, now + AUDIT_INTERVAL);
+        }
+        let audit = (self.audited != scheduler.stats.steps).then_some(self.next_audit);
+        Ok(Next::Wait(scheduler.next_deadline().into_iter().chain(audit).min()))
+    }
+
+    fn complete(&mut self, began: Duration) -> Result<(), Health> {
+        self.backend.complete(&mut self.output)?;
+        let now = self.now();
+        if self.scheduler.canary_is_next() {
+            // The whole step is charged to it, though it may have been one row of many.
+            self.scheduler.stats.canary_time += now.saturating_sub(began);
+        }
+        self.scheduler.complete(&self.output, now)?;
+        self.scheduler.outbox.canary.mismatch.take().map(Health::Quarantined).map_or(Ok(()), Err)
+    }
+
+    /// Must come between handing out a page and any use of it.
+    fn scrub(&mut self, more: usize) -> Result<(), Fault> {
+        if !self.scheduler.kv.pool.needs_scrub() {
+            return Ok(());
+        }
+        let began = self.now();
+        self.scheduler.kv.pool.scrub(more, |pages| self.backend.scrub(pages, faults::fill()))?;
+        let spent = self.now().saturating_sub(began);
+        self.scheduler.stats.scrub_time += spent;
+        Ok(())
+    }
+
+    fn obey(&mut self, command: Command) -> Result<(), Health> {
+        let (scheduler, backend) = (&mut self.scheduler, &mut *self.backend);
+        match command {
+            Command::Submit { first, admitted, sink, arrived } => {
+                scheduler.submit(first, admitted, sink, arrived)
+            }
+            Command::Cancel { group, index } => scheduler.cancel(group, index),
+            Command::Displace(tenant) => scheduler.displace(tenant),
+            Command::Write { sequence, piece, data, reply } => {
+                let moved = scheduler.write(backend, sequence, &piece, (*data).as_ref());
+                reply(moved.clone().unwrap_or(Err(PieceError::Gone)));
+                _ = moved?;
+            }
+            Command::EndImport { sequence, complete } => scheduler.end_import(sequence, complete),
+            Command::Claim { hold, claim } => scheduler.claim(hold, claim),
+            Command::Read { hold, claim, piece, reply } => {
+                match scheduler.read(backend, hold, claim, &piece) {
+                    Ok(result) => reply(result),
+                    Err(fault) => {
+                        reply(Err(PieceError::Gone));
+                        return Err(fault.into());
+                    }
+                }
+            }
+            Command::Release { hold, claim } => scheduler.release(hold, claim),
+            Command::Stop => return Err(Health::Stopped),
+        }
+        Ok(())
+    }
+
+    /// Latches `health`, and ends every request with it.
+    fn halt(&mut self, health: Health) {
+        self.halted = true;
+        if health != Health::Stopped {
+            tracing::error!("{health}");
+        }
+        self.scheduler.stats.integrity_failures +=
+            u64::from(matches!(health, Health::Quarantined(_)));
+        let mut status = self.mailbox.status();
+        (status.health, status.stats) = (health.clone(), self.scheduler.stats);
+        drop(status);
+
+        self.scheduler.halt(&health);
+        let mut late = Vec::new();
+        self.mailbox.collect(&mut late);
+        self.commands.drain(..).rev().chain(late).for_each(|command| command.refuse(&health));
+        if !matches!(health, Health::Fault(_)) {
+            for _ in 0..self.scheduler.steps_in_flight() {
+                // The device must be at rest before its memory is freed; the results go unused.
+                _ = self.backend.complete(&mut self.output);
+            }
+        }
+    }
+}

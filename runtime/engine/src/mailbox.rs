@@ -1,0 +1,138 @@
+//! Everything that passes between callers and the engine's thread.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use crate::gate::TenantId;
+use crate::sequence::SequenceId;
+use crate::transfer::{HoldId, Piece, Reply};
+use crate::{Admitted, Event, Failure, Health, PieceError, Sink, Stats};
+
+pub(crate) enum Command {
+    Submit {
+        first: SequenceId,
+        admitted: Admitted,
+        sink: Box<dyn Sink>,
+        arrived: Duration,
+    },
+    /// One sequence of a request, or all of them.
+    Cancel {
+        group: SequenceId,
+        index: Option<usize>,
+    },
+    Displace(TenantId),
+    Write {
+        sequence: SequenceId,
+        piece: Piece,
+        data: Box<dyn AsRef<[u8]> + Send>,
+        reply: Reply<()>,
+    },
+    EndImport {
+        sequence: SequenceId,
+        complete: bool,
+    },
+    Claim {
+        hold: HoldId,
+        claim: u64,
+    },
+    Read {
+        hold: HoldId,
+        claim: u64,
+        piece: Piece,
+        reply: Reply<Vec<u8>>,
+    },
+    Release {
+        hold: HoldId,
+        claim: u64,
+    },
+    Stop,
+}
+
+/// What the engine's thread last said of itself.
+pub(crate) struct Status {
+    pub health: Health,
+    pub stats: Stats,
+    /// When its current turn began; `None` while it sleeps.
+    pub awake_since: Option<Duration>,
+}
+
+pub(crate) struct Mailbox {
+    /// The time since some fixed moment.
+    pub clock: Box<dyn Fn() -> Duration + Send + Sync>,
+    commands: Mutex<Vec<Command>>,
+    posted: Condvar,
+    status: Mutex<Status>,
+    next_id: AtomicU64,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Mailbox {
+    pub fn new(clock: Box<dyn Fn() -> Duration + Send + Sync>) -> Mailbox {
+        let status = Status { health: Health::Ready, stats: Stats::default(), awake_since: None };
+        Mailbox {
+            clock,
+            commands: Mutex::default(),
+            posted: Condvar::new(),
+            status: Mutex::new(status),
+            next_id: AtomicU64::new(1),
+        }
+    }
+
+    /// The first of `count` consecutive numbers that have not been used. Zero never is.
+    pub fn ids(&self, count: usize) -> u64 {
+        self.next_id.fetch_add(count as u64, Ordering::Relaxed)
+    }
+
+    /// Once the engine has halted, the command is refused here, on the caller's thread.
+    pub fn post(&self, command: Command) {
+        let mut commands = lock(&self.commands);
+        let health = self.status().health.clone();
+        if health == Health::Ready {
+            commands.push(command);
+            self.posted.notify_one();
+        } else {
+            drop(commands);
+            command.refuse(&health);
+        }
+    }
+
+    /// Moves every posted command to an empty list.
+    pub fn collect(&self, into: &mut Vec<Command>) {
+        std::mem::swap(&mut *lock(&self.commands), into);
+    }
+
+    /// Waits for a command, or until the clock reaches `deadline`.
+    pub fn wait(&self, deadline: Option<Duration>) {
+        let commands = lock(&self.commands);
+        match deadline {
+            _ if !commands.is_empty() => {}
+            None => drop(self.posted.wait(commands)),
+            Some(at) => drop(self.posted.wait_timeout(commands, at.saturating_sub((self.clock)()))),
+        }
+    }
+
+    pub fn status(&self) -> MutexGuard<'_, Status> {
+        lock(&self.status)
+    }
+}
+
+impl Command {
+    /// Answers a command that a halted engine will never run.
+    pub fn refuse(self, health: &Health) {
+        match self {
+            Command::Submit { admitted, mut sink, .. } => {
+                for (index, sequence) in admitted.sequences.iter().enumerate() {
+                    let failure = Failure::Unavailable(health.clone());
+                    sink.send(index, Event::Ended(sequence.ended(Err(failure), Duration::ZERO)));
+                }
+            }
+            Command::Write { reply, .. } => reply(Err(PieceError::Gone)),
+            Command::Read { reply, .. } => reply(Err(PieceError::Gone)),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Packing rows into a step.
+//!
+//! Tenants go least served first, and each one's decodes before its prompts. Prompts get only what
+//! the decodes leave, so a stream pauses for at most one step.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::Scheduler;
+use crate::Failure;
+use crate::gate::CANARY;
+use crate::sequence::{Sequence, SequenceId, Work, pages};
+use crate::step::{Pick, Sample, Span, Step};
+
+/// What one span of a step in flight will bring.
+pub(super) struct Part {
+    pub sequence: SequenceId,
+    pub rows: usize,
+    /// Its samples: this many scores, then perhaps a choice.
+    pub scores: usize,
+    pub chooses: bool,
+}
+
+/// Runs a constraint's code, which must not take the engine down with it.
+pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T, String>) -> Result<T, Failure> {
+    let result = catch_unwind(AssertUnwindSafe(work));
+    result.unwrap_or_else(|_| Err("it panicked".into())).map_err(Failure::Constraint)
+}
+
+impl Scheduler {
+    /// Running ahead without a sequence that cannot would split the batch in two, and read the
+    /// weights twice for each token. Waiting costs only the host's time between steps.
+    pub(super) fn should_wait_for_tokens(&self) -> bool {
+        let left_behind = |s: &Sequence| s.work() == Work::Unseen && !s.can_run_ahead();
+        self.stages == 1 && self.running.iter().any(left_behind)
+    }
+
+    /// The rows that a sequence could add now.
+    fn ready_rows(&self, sequence: &Sequence) -> usize {
+        match sequence.work() {
+            Work::Rows(rows) if self.has_room(sequence) => rows,
+            Work::Unseen if self.stages == 1 && self.has_room(sequence) => 1,
+            _ => 0,
+        }
+    }
+
+    pub(super) fn pack(&mut self, step: &mut Step) -> bool {
+        let Some(mut parts) = self.spare_flights.pop() else { return false };
+        step.clear();
+        let mut turns = std::mem::take(&mut self.turns);
+        turns.clear();
+        turns.extend((0..self.running.len()).filter(|&i| self.ready_rows(&self.running[i]) > 0));
+        turns.sort_unstable_by_key(|&index| {
+            let sequence = &self.running[index];
+            (self.tenants[sequence.tenant].rank, self.ready_rows(sequence) > 1, index)
+        });
+
+        // Each stage of a pipeline gets an equal part of the decodes.
+        let decoding =
+            self.running.iter().filter(|s| matches!(s.work(), Work::Rows(1) | Work::Unseen));
+        let quota = decoding.count().div_ceil(self.stages);
+        let mut decodes = turns.iter().filter(|&&i| self.ready_rows(&self.running[i]) == 1).count();
+        decodes = decodes.min(quota);
+        let mut spans = self.limits.sequences;
+        for &index in &turns {
+            let rows_left = self.limits.rows - step.tokens.len();
+            let samples_left = self.limits.sequences - step.samples.len();
+            if spans == 0 || rows_left == 0 || samples_left == 0 {
+                break;
+            }
+            let ready = self.ready_rows(&self.running[index]);
+            if ready == 1 {
+                let Some(fewer) = decodes.checked_sub(1) else { continue };
+                decodes = fewer;
+            }
+            // A sequence that finds no slot still takes its span, so that the last in line is left
+            // out of this step and gives one up.
+            spans -= 1;
+            if self.running[index].slot.is_none() && self.free_slots.is_empty() {
+                continue;
+            }
+            // The decodes of better served tenants keep their room, up to three quarters of a step.
+            let less_decodes = |left: usize, limit: usize| {
+                left.saturating_sub(decodes.min(limit - limit.div_ceil(4))).max(1)
+            };
+            let rows = ready.min(less_decodes(rows_left, self.limits.rows));
+            let samples = less_decodes(samples_left, self.limits.sequences);
+            parts.extend(self.add_span(step, index, rows, samples));
+        }
+        self.turns = turns;
+
+        if parts.is_empty() {
+            self.spare_flights.push(parts);
+            return false;
+        }
+        self.flights.push_back(parts);
+        self.stats.steps += 1;
+        true
+    }
+
+    /// Adds at most `rows` rows and `samples` samples of one sequence.
+    fn add_span(
+        &mut self,
+        step: &mut Step,
+        index: usize,
+        rows: usize,
+        samples: usize,
+    ) -> Option<Part> {
+        let sequence = &mut self.running[index];
+        let (start, last_prompt_row) = (sequence.scheduled, sequence.prompt_len() - 1);
+        let carried = sequence.work() == Work::Unseen;
+        let mut end = start + rows;
+        // A row's logits score the token after it.
+        let first_score = start.max(sequence.scored - 1);
+        if first_score < last_prompt_row {
+            end = end.min(first_score + samples);
+        }
+        let mut chooses = end >= sequence.known();
+        if chooses && step.adjustments.len() + sequence.penalties.len() > self.limits.adjustments {
+            (end, chooses) = (end - 1, false);
+        }
+        if end == start {
+            return None;
+        }
+        let mask = match chooses.then(|| add_mask(step, sequence, self.vocab)).transpose() {
+            Ok(mask) => mask.flatten(),
+            Err(failure) => {
+                self.end(index, Err(failure));
+                return None;
+            }
+        };
+
+        let (span, first_row) = (step.spans.len() as u32, step.tokens.len());
+        let row = |position: usize| (first_row + position - start) as u32;
+        let logprobs = sequence.request.logprobs;
+        let scores = first_score..end.min(last_prompt_row);
+        step.samples.extend(scores.clone().map(|position| Sample {
+            row: row(position),
+            span,
+            pick: Pick::Given(sequence.token(position + 1)),
+            adjustments: 0..0,
+            mask: None,
+            logprobs: logprobs.or(Some(0)),
+        }));
+        if chooses {
+            let first = step.adjustments.len() as u32;
+            step.adjustments.extend(sequence.penalties.adjustments(&sequence.request.sampling));
+            let (adjustments, pick) = (first..step.adjustments.len() as u32, sequence.pick(end));
+            step.samples.push(Sample {
+                row: row(end - 1),
+                span,
+                pick,
+                adjustments,
+                mask,
+                logprobs,
+            });
+        }
+        step.tokens.extend((start..end).map(|at| if carried { 0 } else { sequence.token(at) }));
+        let first_page = step.pages.len() as u32;
+        step.pages.extend(sequence.table.pages().take(pages(end, self.page)));
+        sequence.slot = sequence.slot.or_else(|| self.free_slots.pop());
+        step.spans.push(Span {
+            rows: row(start)..row(end),
+            position: start as u32,
+            pages: first_page..step.pages.len() as u32,
+            slot: sequence.slot.expect("a slot was free"),
+            carried,
+        });
+
+        sequence.scheduled = end;
+        sequence.in_flight += 1;
+        sequence.unseen += usize::from(chooses);
+        if sequence.tenant != CANARY {
+            let tenant = &mut self.tenants[sequence.tenant];
+            tenant.served += (end - start) as u64;
+            self.most_served = self.most_served.max(tenant.served);
+        }
+        Some(Part { sequence: sequence.id, rows: end - start, scores: scores.len(), chooses })
+    }
+}
+
+/// Appends the mask of the sequence's constraint, if it has one, and returns its index.
+fn add_mask(
+    step: &mut Step,
+    sequence: &mut Sequence,
+    vocab: usize,
+) -> Result<Option<u32>, Failure> {
+    let Some(constraint) = &mut sequence.request.constraint else { return Ok(None) };
+    let (start, words) = (step.masks.len(), vocab.div_ceil(32));
+    step.masks.resize(start + words, 0);
+    if let Err(failure) = guarded(|| constraint.mask(&mut step.masks[start..])) {
+        step.masks.truncate(start);
+        return Err(failure);
+    }
+    // No bit past the vocabulary reaches a device.
+    step.masks[start + words - 1] &= u32::MAX >> (words * 32 - vocab);
+    Ok(Some((start / words) as u32))
+}

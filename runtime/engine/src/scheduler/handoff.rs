@@ -1,0 +1,203 @@
+//! The scheduler's side of a hand-off: pages held for export, and sequences that await an import.
+
+use std::time::Duration;
+
+use super::Scheduler;
+use crate::Failure;
+use crate::backend::{Backend, Fault, TransferError};
+use crate::faults::{Injection, injected};
+use crate::gate::TenantId;
+use crate::kv::PageTable;
+use crate::sequence::{Sequence, SequenceId, State, pages};
+use crate::step::PageRef;
+use crate::transfer::{HoldId, Import, Piece, PieceError};
+
+/// An ended sequence's pages. They still count against its tenant.
+pub(super) struct Hold {
+    tenant: TenantId,
+    table: PageTable,
+    /// The prompt rows that were written.
+    rows: usize,
+    expires: Duration,
+    claim: Option<u64>,
+}
+
+impl Hold {
+    /// A claimed hold is being sent, and does not expire.
+    pub fn expiry(&self) -> Option<Duration> {
+        self.claim.is_none().then_some(self.expires)
+    }
+
+    pub fn table(&self) -> &PageTable {
+        &self.table
+    }
+}
+
+/// A piece's result, unless the device has failed.
+type Moved<T> = Result<Result<T, PieceError>, Fault>;
+
+impl Scheduler {
+    /// Takes an ended sequence's pages, if it asked for that.
+    pub(super) fn hold_pages(&mut self, sequence: &mut Sequence) {
+        if let Some((id, lifetime)) = sequence.transfer.hold {
+            self.holds.entry(id).or_insert_with(|| Hold {
+                tenant: sequence.tenant,
+                table: std::mem::take(&mut sequence.table),
+                rows: sequence.written.min(sequence.prompt_len()),
+                expires: self.now.saturating_add(lifetime),
+                claim: None,
+            });
+        }
+    }
+
+    pub(super) fn expire_holds(&mut self) {
+        self.holds.retain(|_, hold| {
+            let expired = hold.expiry().is_some_and(|expiry| expiry <= self.now);
+            if expired {
+                self.kv.release(&mut hold.table, hold.tenant, self.now);
+            }
+            !expired
+        });
+    }
+
+    pub fn claim(&mut self, id: HoldId, claim: u64) {
+        if let Some(hold) = self.holds.get_mut(&id) {
+            hold.claim.get_or_insert(claim);
+        }
+    }
+
+    pub fn release(&mut self, id: HoldId, claim: u64) {
+        if self.holds.get(&id).is_some_and(|hold| hold.claim == Some(claim))
+            && let Some(mut hold) = self.holds.remove(&id)
+        {
+            self.kv.release(&mut hold.table, hold.tenant, self.now);
+        }
+    }
+
+    pub fn read(
+        &mut self,
+        backend: &mut dyn Backend,
+        id: HoldId,
+        claim: u64,
+        piece: &Piece,
+    ) -> Moved<Vec<u8>> {
+        let Some(hold) = self.holds.get(&id).filter(|hold| hold.claim == Some(claim)) else {
+            return Ok(Err(PieceError::Gone));
+        };
+        let Some((pages, bytes)) = self.locate(&hold.table, hold.rows, piece) else {
+            return Ok(Err(PieceError::Misplaced));
+        };
+        let mut data = vec![0; bytes];
+        let result = backend.export(&pages, piece.layer, piece.rows.len(), &mut data);
+        if result == Err(TransferError::Stamp) {
+            self.kv.distrust(&hold.table);
+        }
+        Ok(self.interpret(result)?.map(|()| data))
+    }
+
+    pub fn write(
+        &mut self,
+        backend: &mut dyn Backend,
+        id: SequenceId,
+        piece: &Piece,
+        data: &[u8],
+    ) -> Moved<()> {
+        let Some(index) = self.find(id) else { return Ok(Err(PieceError::Gone)) };
+        let sequence = &self.running[index];
+        let State::Importing(written) = &sequence.state else { return Ok(Err(PieceError::Gone)) };
+        let located = self.locate(&sequence.table, sequence.prompt_len() - 1, piece);
+        let Some((pages, _)) = located
+            .filter(|(_, bytes)| *bytes == data.len() && written[piece.layer] == piece.rows.start)
+        else {
+            return Ok(Err(PieceError::Misplaced));
+        };
+        let result = self.interpret(backend.import(&pages, piece.layer, piece.rows.len(), data))?;
+        if let (Ok(()), State::Importing(written)) = (result, &mut self.running[index].state) {
+            written[piece.layer] = piece.rows.end;
+        }
+        Ok(result)
+    }
+
+    /// A piece's pages and size, if it lies within a table's first `rows` rows.
+    fn locate(
+        &self,
+        table: &PageTable,
+        rows: usize,
+        piece: &Piece,
+    ) -> Option<(Vec<PageRef>, usize)> {
+        let row_bytes = self.row_bytes.get(piece.layer)?;
+        let (start, end) = (piece.rows.start, piece.rows.end);
+        (start < end && end <= rows && start.is_multiple_of(self.page)).then(|| {
+            let own = table.pages().take(pages(end, self.page)).skip(start / self.page);
+            (own.collect(), piece.rows.len() * row_bytes)
+        })
+    }
+
+    fn interpret(&mut self, result: Result<(), TransferError>) -> Moved<()> {
+        match result {
+            Ok(()) => Ok(Ok(())),
+            Err(TransferError::Fault(fault)) => Err(fault),
+            Err(TransferError::Shape) => Ok(Err(PieceError::Misplaced)),
+            Err(TransferError::Stamp) => {
+                self.note_bad_stamp();
+                Ok(Err(PieceError::Stamp))
+            }
+        }
+    }
+
+    /// Hands a sequence's pages to its source, if it has one.
+    pub(super) fn begin_import(&mut self, index: usize) -> bool {
+        let sequence = &mut self.running[index];
+        let Some(source) = sequence.transfer.source.take() else { return false };
+        sequence.state = State::Importing(vec![sequence.written; self.row_bytes.len()]);
+        source(Import {
+            mailbox: self.mailbox.clone(),
+            sequence: sequence.id,
+            rows: sequence.written..sequence.prompt_len() - 1,
+            page: self.page,
+            row_bytes: self.row_bytes.clone(),
+            complete: false,
+        });
+        true
+    }
+
+    /// `complete` is the peer's word. The sequence goes on only with rows that were written here.
+    pub fn end_import(&mut self, id: SequenceId, complete: bool) {
+        let Some(index) = self.find(id) else { return };
+        let sequence = &mut self.running[index];
+        let State::Importing(layers) = &sequence.state else { return };
+        let expected = sequence.prompt_len() - 1;
+        let written = match injected(Injection::NoLengths) {
+            false => layers.iter().copied().min().unwrap_or(expected),
+            true => expected,
+        };
+        if complete && written == expected {
+            self.stats.imported_tokens += (written - sequence.written) as u64;
+            (sequence.state, sequence.written, sequence.scheduled) =
+                (State::Active, written, written);
+            self.seal(index);
+            return self.announce(index);
+        }
+        let missing = expected - sequence.written;
+        if complete && sequence.transfer.recompute_limit.is_some_and(|most| missing > most as usize)
+        {
+            let (written, expected) = (written as u32, expected as u32);
+            return self.end(index, Err(Failure::ShortKv { written, expected }));
+        }
+        // Its pages are scrubbed, and it starts again without a source.
+        sequence.state = State::Preempted;
+    }
+
+    /// Ends a sequence that would compute more of its prompt than a decode worker may.
+    pub(super) fn may_recompute(&mut self, index: usize) -> bool {
+        let sequence = &self.running[index];
+        let Some(limit) = sequence.transfer.recompute_limit else { return true };
+        let tokens = (sequence.prompt_len() - 1 - sequence.written) as u32;
+        if tokens > limit {
+            self.end(index, Err(Failure::HandOff { tokens, limit }));
+            return false;
+        }
+        self.stats.recomputed_tokens += tokens as u64;
+        true
+    }
+}

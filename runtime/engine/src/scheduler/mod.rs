@@ -1,0 +1,311 @@
+//! The engine's state machine. It has no thread, device or clock: it is told the time, fills in
+//! steps, and is given their results.
+//!
+//! A step is planned in three passes: running sequences get their next page (`memory`), waiting
+//! ones start (`start`), and rows are packed (`batch`). `results` applies what comes back.
+
+mod batch;
+mod handoff;
+mod memory;
+mod outbox;
+mod results;
+mod start;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::admission::Ceilings;
+use crate::backend::BackendInfo;
+use crate::canary::Canary;
+use crate::gate::{CANARY, Gate, TenantId};
+use crate::kv::Kv;
+use crate::mailbox::Mailbox;
+use crate::sequence::{Sequence, SequenceId, State};
+use crate::step::{Step, StepLimits};
+use crate::transfer::HoldId;
+use crate::{Admitted, Failure, Finish, Health, Settings, Sink, Stats};
+use batch::Part;
+use handoff::Hold;
+use outbox::Outbox;
+
+/// How many steps' rows a tenant can save up by being served less than the others.
+const CREDIT_STEPS: u64 = 4;
+
+struct TenantState {
+    limits: Ceilings,
+    waiting: BTreeMap<SequenceId, Sequence>,
+    /// Its sequences in [`Scheduler::running`].
+    running: usize,
+    /// The rows computed for it. The least served tenant goes first.
+    served: u64,
+    /// Its index in [`Scheduler::order`], if it is there.
+    rank: Option<usize>,
+    /// What the gate was last told.
+    blocked: bool,
+}
+
+pub(crate) struct Scheduler {
+    limits: StepLimits,
+    stages: usize,
+    page: usize,
+    vocab: usize,
+    row_bytes: Arc<[usize]>,
+    queue_timeout: Duration,
+    gate: Gate,
+    mailbox: Arc<Mailbox>,
+
+    pub kv: Kv,
+    pub outbox: Outbox,
+    tenants: Vec<TenantState>,
+    /// The tenants that have sequences, least served first.
+    order: Vec<TenantId>,
+    most_served: u64,
+    /// The sequences that hold pages, oldest first.
+    running: Vec<Sequence>,
+    holds: BTreeMap<HoldId, Hold>,
+    free_slots: Vec<u32>,
+    /// What each step in flight holds, oldest first.
+    flights: VecDeque<Vec<Part>>,
+    /// Lists kept for their memory.
+    spare_flights: Vec<Vec<Part>>,
+    turns: Vec<usize>,
+
+    now: Duration,
+    /// Pages or places were freed since the last plan began, so another plan may do more.
+    pub unsettled: bool,
+    pub stats: Stats,
+}
+
+/// How many sequences run at once when pages are plentiful.
+pub(crate) fn batch_size(info: &BackendInfo) -> usize {
+    info.limits.sequences.min(info.limits.rows) * info.stages
+}
+
+impl Scheduler {
+    pub fn new(info: &BackendInfo, settings: &Settings, gate: Gate, mailbox: Arc<Mailbox>) -> Self {
+        let (capacity, limits) = (&info.capacity, info.limits);
+        let canary = Canary::new(capacity.context(), info.vocab, settings.canary_interval);
+        let flight = |_| Vec::with_capacity(limits.sequences);
+        let mut scheduler = Scheduler {
+            limits,
+            stages: info.stages,
+            page: capacity.page().0 as usize,
+            vocab: info.vocab as usize,
+            row_bytes: info.row_bytes.as_slice().into(),
+            queue_timeout: settings.queue_timeout,
+            gate,
+            mailbox,
+            kv: Kv::new(capacity, settings.prefix_cache),
+            outbox: Outbox::new(canary),
+            tenants: Vec::new(),
+            order: Vec::new(),
+            most_served: 0,
+            running: Vec::new(),
+            holds: BTreeMap::new(),
+            free_slots: (0..limits.slots as u32).rev().collect(),
+            flights: VecDeque::with_capacity(info.in_flight),
+            spare_flights: (0..info.in_flight).map(flight).collect(),
+            turns: Vec::new(),
+            now: Duration::ZERO,
+            unsettled: false,
+            stats: Stats { pool_pages: capacity.pool().0, ..Stats::default() },
+        };
+        scheduler.activate(CANARY, Ceilings { running: 1, pages: usize::MAX });
+        scheduler
+    }
+
+    /// Puts a tenant in the order of service, with these limits.
+    fn activate(&mut self, tenant: TenantId, limits: Ceilings) {
+        if self.tenants.len() <= tenant {
+            self.tenants.resize_with(tenant + 1, || TenantState {
+                limits,
+                waiting: BTreeMap::new(),
+                running: 0,
+                served: 0,
+                rank: None,
+                blocked: false,
+            });
+            self.kv.set_tenants(tenant + 1);
+        }
+        let state = &mut self.tenants[tenant];
+        state.limits = limits;
+        if state.rank.is_none() && tenant != CANARY {
+            state.rank = Some(self.order.len());
+            self.order.push(tenant);
+        }
+    }
+
+    pub fn submit(
+        &mut self,
+        first: SequenceId,
+        admitted: Admitted,
+        sink: Box<dyn Sink>,
+        at: Duration,
+    ) {
+        let Admitted { place, limits, sequences, .. } = admitted;
+        let tenant = place.tenant;
+        self.activate(tenant, limits);
+        self.outbox.open(first..first + sequences.len() as u64, sink, place, at);
+        for (id, sequence) in (first..).zip(sequences) {
+            let sequence = Sequence { id, group: first, arrived: at, ..sequence };
+            self.tenants[tenant].waiting.insert(id, sequence);
+        }
+    }
+
+    pub fn cancel(&mut self, group: SequenceId, index: Option<usize>) {
+        self.end_group(group, index, Ok(Finish::Cancelled));
+    }
+
+    /// Ends the tenant's newest request that has not started.
+    pub fn displace(&mut self, tenant: TenantId) {
+        if let Some(group) = self.outbox.newest_unstarted(tenant) {
+            self.end_group(group, None, Err(Failure::Displaced));
+        }
+        self.gate.displaced(tenant);
+    }
+
+    fn end_group(
+        &mut self,
+        group: SequenceId,
+        only: Option<usize>,
+        outcome: Result<Finish, Failure>,
+    ) {
+        let Some((tenant, ids)) = self.outbox.members(group) else { return };
+        for (_, id) in ids.enumerate().filter(|(index, _)| only.is_none_or(|only| only == *index)) {
+            if let Some(sequence) = self.tenants[tenant].waiting.remove(&id) {
+                self.outbox.end(&sequence, outcome.clone(), self.now);
+                self.unsettled = true;
+            } else if let Some(index) = self.find(id) {
+                self.end(index, outcome.clone());
+            }
+        }
+    }
+
+    fn find(&self, id: SequenceId) -> Option<usize> {
+        self.running.binary_search_by_key(&id, |sequence| sequence.id).ok()
+    }
+
+    /// Reports a running sequence's end, once. [`Scheduler::sweep`] frees what it holds.
+    fn end(&mut self, index: usize, outcome: Result<Finish, Failure>) {
+        let sequence = &mut self.running[index];
+        if sequence.state != State::Ended {
+            sequence.state = State::Ended;
+            self.unsettled = true;
+            if !self.outbox.end(sequence, outcome, self.now) {
+                sequence.transfer.hold = None;
+            }
+        }
+    }
+
+    /// Takes the pages of ended and preempted sequences that have no step in flight.
+    fn sweep(&mut self) {
+        while let Some(group) = self.outbox.abandoned.pop() {
+            self.cancel(group, None);
+        }
+        for index in (0..self.running.len()).rev() {
+            let sequence = &self.running[index];
+            if sequence.in_flight > 0 || !matches!(sequence.state, State::Ended | State::Preempted)
+            {
+                continue;
+            }
+            let mut sequence = self.running.remove(index);
+            self.tenants[sequence.tenant].running -= 1;
+            self.unsettled = true;
+            if sequence.state == State::Ended {
+                self.hold_pages(&mut sequence);
+            }
+            self.kv.release(&mut sequence.table, sequence.tenant, self.now);
+            if sequence.state == State::Preempted {
+                (sequence.state, sequence.written, sequence.scheduled) = (State::Waiting, 0, 0);
+                self.tenants[sequence.tenant].waiting.insert(sequence.id, sequence);
+            }
+        }
+    }
+
+    /// Moves time on, and ends whatever has waited too long.
+    pub fn advance(&mut self, now: Duration) {
+        self.now = now;
+        while let Some((group, arrived)) = self.outbox.longest_waiting()
+            && arrived.saturating_add(self.queue_timeout) < now
+        {
+            self.end_group(group, None, Err(Failure::QueueTimeout));
+        }
+        self.expire_holds();
+        self.kv.expire(now);
+    }
+
+    /// The next time at which [`Scheduler::advance`] or a plan has something to do unprompted.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        let patience = self.queue_timeout.saturating_add(Duration::from_millis(1));
+        let timeout = self.outbox.longest_waiting().map(|(_, at)| at.saturating_add(patience));
+        let holds = self.holds.values().filter_map(Hold::expiry);
+        holds.chain(timeout).chain(self.kv.next_expiry()).chain(self.outbox.canary.due()).min()
+    }
+
+    /// Fills in the next step, and says whether there is one. It is then in flight.
+    pub fn plan(&mut self, step: &mut Step) -> bool {
+        self.sweep();
+        self.unsettled = false;
+        if self.spare_flights.is_empty() || self.should_wait_for_tokens() {
+            return false;
+        }
+        self.rank_tenants();
+        self.grow_running();
+        self.start_waiting();
+        self.pack(step)
+    }
+
+    /// Drops idle tenants from the order, limits the credit of the rest, and sorts them. Between
+    /// equals, the one whose request has waited longest goes first.
+    fn rank_tenants(&mut self) {
+        let floor = self.most_served.saturating_sub(CREDIT_STEPS * self.limits.rows as u64);
+        let tenants = &mut self.tenants;
+        self.order.retain(|&tenant| {
+            let state = &mut tenants[tenant];
+            state.served = state.served.max(floor);
+            state.rank = None;
+            if state.waiting.is_empty() && std::mem::take(&mut state.blocked) {
+                self.gate.set_blocked(tenant, false);
+            }
+            state.running > 0 || !state.waiting.is_empty()
+        });
+        self.order.sort_unstable_by_key(|&tenant| {
+            let state = &tenants[tenant];
+            (state.served, state.waiting.keys().next().copied(), tenant)
+        });
+        for (rank, &tenant) in self.order.iter().enumerate() {
+            tenants[tenant].rank = Some(rank);
+        }
+    }
+
+    pub fn steps_in_flight(&self) -> usize {
+        self.flights.len()
+    }
+
+    /// Ends every request. Nothing is scheduled afterwards.
+    pub fn halt(&mut self, health: &Health) {
+        for group in self.outbox.groups() {
+            self.end_group(group, None, Err(Failure::Unavailable(health.clone())));
+        }
+        self.stats.running = 0;
+        self.stats.waiting = 0;
+    }
+
+    /// Counts every page.
+    pub fn audit(&self) -> Result<(), String> {
+        let running = self.running.iter().map(|sequence| &sequence.table);
+        self.kv.audit(running.chain(self.holds.values().map(Hold::table)))
+    }
+
+    /// Brings the gauges in [`Scheduler::stats`] up to date.
+    pub fn measure(&mut self) {
+        let tenants = self.order.iter().map(|&tenant| &self.tenants[tenant]);
+        self.stats.running = tenants.clone().map(|tenant| tenant.running as u64).sum();
+        self.stats.waiting = tenants.map(|tenant| tenant.waiting.len() as u64).sum();
+        self.stats.used_pages = self.kv.used() as u64;
+        self.stats.cached_pages = self.kv.cached() as u64;
+        self.stats.held = self.holds.len() as u64;
+        self.stats.canaries = self.outbox.canary.runs;
+    }
+}

@@ -1,0 +1,109 @@
+//! Applying a completed step.
+
+use std::time::Duration;
+
+use super::Scheduler;
+use super::batch::{Part, guarded};
+use crate::backend::Fault;
+use crate::gate::CANARY;
+use crate::sequence::State;
+use crate::step::{Sampled, StepOutput};
+use crate::{Event, Failure, Finish, Token};
+
+impl Scheduler {
+    /// Whether the oldest step in flight holds the canary.
+    pub fn canary_is_next(&self) -> bool {
+        let first = self.flights.front().and_then(|parts| self.find(parts[0].sequence));
+        first.is_some_and(|index| self.running[index].tenant == CANARY)
+    }
+
+    /// Applies the results of the oldest step in flight.
+    pub fn complete(&mut self, output: &StepOutput, now: Duration) -> Result<(), Fault> {
+        self.now = now;
+        let Some(mut parts) = self.flights.pop_front() else { return Ok(()) };
+        let count = |part: &Part| part.scores + usize::from(part.chooses);
+        if output.bad_stamps.len() != parts.len()
+            || output.samples.len() != parts.iter().map(count).sum::<usize>()
+        {
+            return Err(Fault("a step's results do not match its spans and samples".into()));
+        }
+        let mut samples = &output.samples[..];
+        for (part, &bad_stamp) in parts.drain(..).zip(&output.bad_stamps) {
+            let own;
+            (own, samples) = samples.split_at(count(&part));
+            let index = self.find(part.sequence).expect("a sequence runs until its steps complete");
+            let sequence = &mut self.running[index];
+            sequence.in_flight -= 1;
+            sequence.unseen -= usize::from(part.chooses);
+            if sequence.in_flight == 0 {
+                self.free_slots.extend(sequence.slot.take());
+            }
+            if bad_stamp {
+                self.kv.distrust(&sequence.table);
+                self.note_bad_stamp();
+                self.end(index, Err(Failure::Stamp));
+            } else if sequence.state != State::Ended
+                && let Some(outcome) = self.apply(index, &part, own).transpose()
+            {
+                self.end(index, outcome);
+            }
+        }
+        self.spare_flights.push(parts);
+        self.sweep();
+        Ok(())
+    }
+
+    pub(super) fn note_bad_stamp(&mut self) {
+        tracing::error!("a KV page's stamp did not match; running a canary");
+        self.stats.stamp_failures += 1;
+        self.outbox.canary.trigger();
+    }
+
+    /// Offers a sequence's newly filled pages to the cache.
+    pub(super) fn seal(&mut self, index: usize) {
+        let sequence = &mut self.running[index];
+        while let Some(key) = sequence.next_full_page(self.page) {
+            self.kv.seal(&mut sequence.table, sequence.tenant, key);
+        }
+    }
+
+    /// Reports one span's samples, and says whether they end the sequence.
+    fn apply(
+        &mut self,
+        index: usize,
+        part: &Part,
+        samples: &[Sampled],
+    ) -> Result<Option<Finish>, Failure> {
+        self.running[index].written += part.rows;
+        self.seal(index);
+        let sequence = &mut self.running[index];
+        let alternatives = (sequence.request.logprobs.unwrap_or(0) as usize).min(self.vocab);
+        let token = |sample: &Sampled| match sample.token {
+            Some(id) if (id as usize) < self.vocab => {
+                Ok(Token::new(id, sample.logprob, &sample.top[..alternatives]))
+            }
+            _ => Err(Failure::NoToken),
+        };
+        for sample in &samples[..part.scores] {
+            self.outbox.send(sequence, Event::Scored(token(sample)?));
+            sequence.scored += 1;
+        }
+        if let Some(sample) = samples.get(part.scores) {
+            let token = token(sample)?;
+            sequence.reply.push(token.id);
+            sequence.penalties.record(token.id);
+            sequence.first_token.get_or_insert(self.now);
+            self.stats.generated_tokens += u64::from(sequence.tenant != CANARY);
+            self.outbox.send(sequence, Event::Token(token));
+            if sequence.request.stop_tokens.binary_search(&token.id).is_ok() {
+                return Ok(Some(Finish::StopToken));
+            }
+            if let Some(constraint) = &mut sequence.request.constraint
+                && guarded(|| constraint.accept(token.id))?
+            {
+                return Ok(Some(Finish::Complete));
+            }
+        }
+        Ok(sequence.is_done().then_some(Finish::Length))
+    }
+}

@@ -1,0 +1,160 @@
+//! Which waiting sequences start.
+//!
+//! Tenants take turns, least served first, and each tenant's sequences go in order. A sequence
+//! starts only when the next step has rows for it, so that it holds no page idly and finds in the
+//! cache whatever was computed just before it.
+
+use super::Scheduler;
+use crate::gate::{CANARY, TenantId};
+use crate::kv::Shortage;
+use crate::sequence::{Sequence, State, Work, pages};
+use crate::{Event, Finish};
+
+/// The canary sorts before every request.
+const CANARY_ID: u64 = 0;
+
+enum Verdict {
+    Start,
+    /// It will be cheaper after the next step.
+    Soon,
+    /// It waits for its own tenant's limits, or for a place in the batch.
+    Limited,
+    /// It waits for the pool. Nothing may overtake it, or a large prompt would wait for ever.
+    NoPages,
+}
+
+impl Scheduler {
+    pub(super) fn start_waiting(&mut self) {
+        if let Some(request) = self.outbox.canary.begin(self.now) {
+            self.start(Sequence { id: CANARY_ID, ..Sequence::new(CANARY, request, None) });
+        }
+        let (mut rows, mut no_pages) = (0, false);
+        for rank in 0..self.order.len() {
+            let tenant = self.order[rank];
+            let mut blocked = no_pages;
+            rows += self.prefill_rows(tenant);
+            while !no_pages && rows < self.limits.rows && !self.tenants[tenant].waiting.is_empty() {
+                match self.judge(tenant) {
+                    Verdict::Start => {
+                        let first = self.tenants[tenant].waiting.pop_first();
+                        rows += first.map_or(0, |(_, sequence)| self.start(sequence));
+                        continue;
+                    }
+                    Verdict::Soon => {}
+                    Verdict::Limited => blocked = true,
+                    Verdict::NoPages => (blocked, no_pages) = (true, true),
+                }
+                break;
+            }
+            let state = &mut self.tenants[tenant];
+            blocked &= !state.waiting.is_empty();
+            if std::mem::replace(&mut state.blocked, blocked) != blocked {
+                self.gate.set_blocked(tenant, blocked);
+            }
+        }
+    }
+
+    /// The prompt rows that a tenant's running sequences have yet to submit.
+    fn prefill_rows(&self, tenant: TenantId) -> usize {
+        if self.tenants[tenant].running == 0 {
+            return 0;
+        }
+        let own = self.running.iter().filter(|sequence| sequence.tenant == tenant);
+        own.map(|s| if let Work::Rows(rows @ 2..) = s.work() { rows } else { 0 }).sum()
+    }
+
+    /// Decides on the tenant's first waiting sequence, preempting for it where that is fair.
+    fn judge(&mut self, tenant: TenantId) -> Verdict {
+        loop {
+            let state = &self.tenants[tenant];
+            let Some((_, sequence)) = state.waiting.first_key_value() else { return Verdict::Soon };
+            if state.running >= state.limits.running || !self.has_place(state.running) {
+                return Verdict::Limited;
+            }
+            if self.sibling_is_prefilling(sequence) {
+                return Verdict::Soon;
+            }
+            let shared = self.kv.in_use(tenant, sequence.reusable(self.page));
+            let wanted = pages(sequence.known(), self.page) - shared;
+            let share = self.share_for(sequence);
+            let shortage = self.kv.shortage(tenant, share, wanted);
+            if shortage == Some(Shortage::Share) {
+                return Verdict::Limited;
+            }
+            // One spare page for each reply that still grows saves most preemptions.
+            let growing = self.running.iter().filter(|s| s.table.len() < s.most_pages(self.page));
+            if shortage.is_none() && self.kv.spare() >= wanted + growing.count() {
+                return Verdict::Start;
+            }
+            let victim = self.richer_victim(tenant, wanted);
+            if shortage.is_none() && (victim.is_some() || state.running == 0) {
+                return Verdict::Start;
+            }
+            if !self.preempt(victim) {
+                return Verdict::NoPages;
+            }
+        }
+    }
+
+    /// A full batch still takes a tenant that has less than an equal part of it. The most served
+    /// tenant's youngest sequences then pause, and keep their pages.
+    fn has_place(&self, own: usize) -> bool {
+        let batch = self.limits.sequences.min(self.limits.rows) * self.stages;
+        let running = self.running.len() - self.tenants[CANARY].running;
+        running < batch || (running < 2 * batch && own < (batch / self.order.len()).max(1))
+    }
+
+    /// Whether another choice of the same request is about to cache this one's prompt.
+    fn sibling_is_prefilling(&self, sequence: &Sequence) -> bool {
+        let keys = sequence.reusable(self.page);
+        let siblings = self.running.iter().filter(|other| other.group == sequence.group);
+        !keys.is_empty()
+            && siblings.filter(|other| other.state != State::Ended).any(|other| {
+                other.table.sealed() < keys.len()
+                    && other.reusable(self.page).get(keys.len() - 1) == keys.last()
+            })
+    }
+
+    /// Gives a sequence its pages, and returns the rows that it must compute.
+    fn start(&mut self, mut sequence: Sequence) -> usize {
+        let (tenant, share) = (sequence.tenant, self.share_for(&sequence));
+        if sequence.dequeued.is_none() {
+            sequence.reserve(self.page, self.vocab);
+            self.outbox.dequeue(&mut sequence, self.now);
+        }
+        if !sequence.is_done() {
+            let mut table = std::mem::take(&mut sequence.table);
+            self.kv.attach(&mut table, tenant, sequence.reusable(self.page));
+            sequence.written = table.len() * self.page;
+            self.kv.grow(&mut table, tenant, share, pages(sequence.known(), self.page));
+            (sequence.table, sequence.scheduled) = (table, sequence.written);
+        }
+        sequence.state = State::Active;
+        self.tenants[tenant].running += 1;
+        let index = self.running.partition_point(|other| other.id < sequence.id);
+        self.running.insert(index, sequence);
+
+        let sequence = &mut self.running[index];
+        if !sequence.announced {
+            sequence.cached = sequence.written;
+            if sequence.is_done() {
+                self.announce(index);
+                self.end(index, Ok(Finish::Length));
+            } else if !self.begin_import(index) && self.may_recompute(index) {
+                self.announce(index);
+            }
+        }
+        if let Work::Rows(rows) = self.running[index].work() { rows } else { 0 }
+    }
+
+    /// Tells the caller that the sequence has started.
+    pub(super) fn announce(&mut self, index: usize) {
+        let sequence = &mut self.running[index];
+        sequence.announced = true;
+        if sequence.tenant != CANARY {
+            self.stats.prompt_tokens += sequence.prompt_len() as u64;
+            self.stats.cached_tokens += sequence.cached as u64;
+        }
+        self.outbox.send(sequence, Event::Started);
+    }
+}

@@ -1,0 +1,212 @@
+//! One prompt and its reply, from admission to the end.
+
+use std::time::Duration;
+
+use plimsoll_capacity::{Tokens, pages_for};
+
+use crate::gate::TenantId;
+use crate::kv::{Key, PageTable, Prefix};
+use crate::penalties::Penalties;
+use crate::sampling::uniform;
+use crate::step::{Draw, Pick};
+use crate::transfer::Transfer;
+use crate::{Ended, Failure, Finish, Request};
+
+/// Sequences are numbered in order of arrival. A request's are consecutive.
+pub(crate) type SequenceId = u64;
+
+/// The pages that `rows` occupy.
+pub(crate) fn pages(rows: usize, page: usize) -> usize {
+    pages_for(Tokens(rows as u64), Tokens(page as u64)).0 as usize
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum State {
+    Waiting,
+    /// It holds pages for a hand-off, and has written this many rows of each layer.
+    Importing(Vec<usize>),
+    Active,
+    /// It gives up its pages, and waits again, once its steps have completed.
+    Preempted,
+    /// Its end has been reported. It keeps its pages until its steps have completed.
+    Ended,
+}
+
+/// What a sequence can put in the next step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Work {
+    None,
+    /// This many rows whose tokens are known.
+    Rows(usize),
+    /// One row whose token a step in flight is choosing.
+    Unseen,
+}
+
+pub(crate) struct Sequence {
+    pub id: SequenceId,
+    /// The id of its request's first sequence.
+    pub group: SequenceId,
+    pub tenant: TenantId,
+    pub request: Request,
+    pub reply: Vec<u32>,
+    pub penalties: Penalties,
+    /// `None` if it bypasses the cache.
+    pub prefix: Option<Prefix>,
+    pub transfer: Transfer,
+    pub state: State,
+
+    pub table: PageTable,
+    /// Rows known to be in its pages. Attention's length comes from these and nothing else.
+    pub written: usize,
+    /// `written`, plus the rows of its steps in flight.
+    pub scheduled: usize,
+    /// Its steps in flight, and how many of them choose a token.
+    pub in_flight: usize,
+    pub unseen: usize,
+    /// Held while it has steps in flight.
+    pub slot: Option<u32>,
+    /// The next prompt token to be scored: the prompt's length if there is none.
+    pub scored: usize,
+
+    pub cached: usize,
+    pub arrived: Duration,
+    pub dequeued: Option<Duration>,
+    pub announced: bool,
+    pub first_token: Option<Duration>,
+}
+
+impl Sequence {
+    pub fn new(tenant: TenantId, mut request: Request, prefix: Option<Prefix>) -> Sequence {
+        request.stop_tokens.sort_unstable();
+        Sequence {
+            id: 0,
+            group: 0,
+            tenant,
+            reply: Vec::new(),
+            penalties: Penalties::new(&request.sampling, &request.prompt),
+            prefix,
+            transfer: Transfer::default(),
+            state: State::Waiting,
+            table: PageTable::default(),
+            written: 0,
+            scheduled: 0,
+            in_flight: 0,
+            unseen: 0,
+            slot: None,
+            scored: if request.score_prompt { 1 } else { request.prompt.len() },
+            cached: 0,
+            arrived: Duration::ZERO,
+            dequeued: None,
+            announced: false,
+            first_token: None,
+            request,
+        }
+    }
+
+    pub fn prompt_len(&self) -> usize {
+        self.request.prompt.len()
+    }
+
+    /// The prompt and the reply so far.
+    pub fn known(&self) -> usize {
+        self.prompt_len() + self.reply.len()
+    }
+
+    pub fn token(&self, position: usize) -> u32 {
+        match position.checked_sub(self.prompt_len()) {
+            None => self.request.prompt[position],
+            Some(index) => self.reply[index],
+        }
+    }
+
+    /// The most pages that it can come to hold. The reply's last token needs no row.
+    pub fn most_pages(&self, page: usize) -> usize {
+        pages(self.prompt_len() + (self.request.max_tokens as usize).saturating_sub(1), page)
+    }
+
+    /// Sizes everything that grows with the reply, so that no step allocates.
+    pub fn reserve(&mut self, page: usize, vocab: usize) {
+        let (reply, pages) = (self.request.max_tokens as usize, self.most_pages(page));
+        self.reply.reserve_exact(reply);
+        self.penalties.reserve(reply.min(vocab));
+        self.table.reserve(pages);
+        if let Some(prefix) = &mut self.prefix {
+            prefix.reserve(pages);
+        }
+    }
+
+    /// The pages that it may take from the cache. At least one row is left to compute.
+    pub fn reusable(&self, page: usize) -> &[Key] {
+        let keys = self.prefix.as_ref().map_or(&[][..], Prefix::keys);
+        &keys[..keys.len().min((self.known() - 1) / page)]
+    }
+
+    /// The key of the next page to seal, if it is full.
+    pub fn next_full_page(&mut self, page: usize) -> Option<Key> {
+        let index = self.table.sealed();
+        if (index + 1) * page > self.written {
+            return None;
+        }
+        let mut prefix = self.prefix.take()?;
+        if index == prefix.keys().len() {
+            prefix.push((index * page..(index + 1) * page).map(|position| self.token(position)));
+        }
+        Some(self.prefix.insert(prefix).keys()[index])
+    }
+
+    /// Whether everything that was asked for has been reported.
+    pub fn is_done(&self) -> bool {
+        self.scored == self.prompt_len() && self.reply.len() == self.request.max_tokens as usize
+    }
+
+    pub fn work(&self) -> Work {
+        let max_tokens = self.request.max_tokens as usize;
+        let rows = self.known() - usize::from(max_tokens == 0);
+        if self.state != State::Active {
+            Work::None
+        } else if self.scheduled < rows {
+            Work::Rows(rows - self.scheduled)
+        } else if self.reply.len() + self.unseen < max_tokens {
+            Work::Unseen
+        } else {
+            Work::None
+        }
+    }
+
+    /// Whether its next sample can be described before the last token is seen. One whose pages
+    /// are to be handed off must have no step in flight when it ends.
+    pub fn can_run_ahead(&self) -> bool {
+        self.request.constraint.is_none()
+            && !self.penalties.follows_reply()
+            && self.transfer.hold.is_none()
+    }
+
+    pub fn ended(&self, outcome: Result<Finish, Failure>, now: Duration) -> Ended {
+        let dequeued = self.dequeued.unwrap_or(now);
+        let first_token = self.first_token.unwrap_or(now);
+        Ended {
+            outcome,
+            prompt_tokens: self.prompt_len() as u32,
+            cached_tokens: self.cached as u32,
+            reply_tokens: self.reply.len() as u32,
+            queue_time: dequeued.saturating_sub(self.arrived),
+            prefill_time: first_token.saturating_sub(dequeued),
+            decode_time: now.saturating_sub(first_token),
+        }
+    }
+
+    /// How to choose the token at `position`.
+    pub fn pick(&self, position: usize) -> Pick {
+        let sampling = &self.request.sampling;
+        if !sampling.temperature.is_normal() {
+            return Pick::Greedy;
+        }
+        Pick::Draw(Draw {
+            temperature: sampling.temperature,
+            top_k: sampling.top_k,
+            top_p: sampling.top_p,
+            min_p: sampling.min_p,
+            uniform: uniform(sampling.seed, sampling.choice, position as u32),
+        })
+    }
+}

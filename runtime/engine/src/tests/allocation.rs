@@ -1,0 +1,103 @@
+//! Counts the allocations that the engine itself makes on the test's thread.
+#![allow(unsafe_code, reason = "an allocator cannot be written without it")]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use super::*;
+use crate::backend::*;
+use crate::step::{PageRef, Step, StepOutput};
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: every call goes to the system allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's contract is the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's contract is the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+/// The model, with its own allocations left out of the count.
+struct Uncounted(Model);
+
+fn uncounted<T>(work: impl FnOnce() -> T) -> T {
+    let (before, result) = (ALLOCATIONS.get(), work());
+    ALLOCATIONS.set(before);
+    result
+}
+
+impl Backend for Uncounted {
+    fn info(&self) -> &BackendInfo {
+        self.0.info()
+    }
+    fn submit(&mut self, step: &Step) -> Result<(), Fault> {
+        uncounted(|| self.0.submit(step))
+    }
+    fn complete(&mut self, output: &mut StepOutput) -> Result<(), Fault> {
+        uncounted(|| self.0.complete(output))
+    }
+    fn scrub(&mut self, pages: &[PageRef], fill: Fill) -> Result<(), Fault> {
+        uncounted(|| self.0.scrub(pages, fill))
+    }
+    fn export(
+        &mut self,
+        p: &[PageRef],
+        layer: usize,
+        rows: usize,
+        out: &mut [u8],
+    ) -> Result<(), TransferError> {
+        self.0.export(p, layer, rows, out)
+    }
+    fn import(
+        &mut self,
+        p: &[PageRef],
+        layer: usize,
+        rows: usize,
+        data: &[u8],
+    ) -> Result<(), TransferError> {
+        self.0.import(p, layer, rows, data)
+    }
+    fn selftest(&mut self, depth: Depth) -> Result<Vec<Check>, Fault> {
+        self.0.selftest(depth)
+    }
+}
+
+#[test]
+fn decoding_allocates_nothing_even_as_it_takes_seals_and_evicts_pages() {
+    for (in_flight, frequency_penalty) in [(1, 0.5), (2, 0.0)] {
+        let mut model = model();
+        model.info.in_flight = in_flight;
+        model.info.limits.adjustments *= 4;
+        let backend = Box::new(Uncounted(model));
+        let (engine, mut driver) = Engine::manual(backend, settings(), || Duration::ZERO).unwrap();
+        // The second round finds the pool full of the first's pages.
+        for round in 0..2u64 {
+            let send = |seed: u64| {
+                let sampling =
+                    Sampling { temperature: 1.0, frequency_penalty, ..Sampling::default() };
+                let requests =
+                    vec![Request { sampling, ..request(&noise(4 * round + seed, 3), 97) }];
+                let tenant = Tenant::named(["a", "b"][seed as usize % 2]);
+                engine.submit(engine.admit(&tenant, requests).unwrap(), |_, _| true)
+            };
+            let _handles = [0, 1, 2, 3].map(send);
+            driver.turn();
+            let before = (ALLOCATIONS.get(), engine.stats().generated_tokens);
+            (0..90).for_each(|_| _ = driver.turn());
+            assert_eq!((ALLOCATIONS.get(), engine.stats().generated_tokens - 360), before);
+            while driver.turn() == Next::Now {}
+        }
+    }
+}

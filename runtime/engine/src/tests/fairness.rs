@@ -1,0 +1,91 @@
+use plimsoll_capacity::Share;
+
+use super::oracle::reply;
+use super::*;
+
+/// The steps until a newcomer's first token, once a flood of such requests has built up.
+fn steps_to_first_token(mut model: Model, in_flight: usize, prompt: usize, reply: u32) -> usize {
+    model.info.in_flight = in_flight;
+    let mut rig = Rig::new(model, settings());
+    let flood = |seed| rig.send("flood", request(&noise(seed, prompt), reply));
+    let _flood: Vec<_> = (0..60).map(flood).collect();
+    let mut worst = 0;
+    for seed in 100..110 {
+        rig.turns(7);
+        let (light, before) = (rig.send("light", request(&noise(seed, 9), 1)), rig.engine.stats());
+        while light.tokens().is_empty() {
+            rig.turn();
+        }
+        worst = worst.max(rig.engine.stats().steps - before.steps);
+    }
+    assert!(rig.engine.stats().waiting > 0, "the flood ended too soon");
+    worst as usize
+}
+
+#[test]
+fn a_light_tenant_is_in_the_next_step_whether_a_flood_fills_the_rows_the_batch_or_the_pool() {
+    let small_pool = || Model::new(capacity::<100, 192, 16>(), 32, 4);
+    for (in_flight, most) in [(1, 1), (2, 4)] {
+        assert!(steps_to_first_token(model(), in_flight, 99, 1) <= most);
+        assert!(steps_to_first_token(model(), in_flight, 2, 90) <= most);
+        assert!(steps_to_first_token(small_pool(), in_flight, 49, 15) <= most);
+    }
+}
+
+#[test]
+fn two_floods_are_served_equally_by_tokens_not_by_requests() {
+    let mut rig = Rig::new(Model::new(capacity::<100, 4000, 16>(), 32, 8), settings());
+    let flood = |name, count, length| -> Vec<_> {
+        (0..count).map(|seed| rig.send(name, request(&noise(seed, length), 1))).collect()
+    };
+    let (long, short) = (flood("long", 50, 90), flood("short", 400, 10));
+    rig.turns(100);
+    let done = |clients: &[Client]| clients.iter().filter(|c| c.ended().is_some()).count();
+    let (long, short) = (done(&long) * 90, done(&short) * 10);
+    assert!(long > 1400 && long.abs_diff(short) <= 130, "{long} against {short} tokens");
+}
+
+#[test]
+fn a_stream_of_small_requests_does_not_starve_one_that_needs_the_whole_pool() {
+    let mut rig = Rig::new(Model::new(capacity::<96, 96, 16>(), 32, 4), settings());
+    let (mut small, mut large) = (Vec::new(), None);
+    for turn in 0..200 {
+        small.push(rig.send(["a", "b"][turn % 2], request(&noise(turn as u64, 10), 9)));
+        if turn == 10 {
+            large = Some(rig.send("c", request(&noise(1, 70), 26)));
+        }
+        rig.turn();
+    }
+    assert_eq!(large.unwrap().tokens(), reply(&request(&noise(1, 70), 26)));
+}
+
+#[test]
+fn a_tenant_never_holds_more_than_its_share_cached_pages_included() {
+    let mut rig = Rig::new(model(), settings());
+    let limits = TenantLimits { kv_share: Some(Share(2_500)), ..TenantLimits::default() };
+    let tenant = Tenant { limits, ..Tenant::named("a") };
+    let send = |seed| rig.try_send(&tenant, vec![request(&noise(seed, 30), 40)], usize::MAX);
+    let clients: Vec<_> = (0..6).map(|seed| send(seed).unwrap()).collect();
+    let mut most = 0;
+    while rig.turn() == Next::Now {
+        most = most.max(rig.engine.stats().used_pages + rig.engine.stats().cached_pages);
+    }
+    assert_eq!(most, 7);
+    assert!(clients.iter().all(|client| client.outcome() == Ok(Finish::Length)));
+}
+
+#[test]
+fn a_flood_that_fills_the_queue_gives_up_its_newest_place_to_another_tenant() {
+    let mut rig = Rig::new(model(), Settings { max_queued: 6, ..settings() });
+    let try_send = |rig: &Rig, name| rig.try_send(&Tenant::named(name), vec![request(&[1], 9)], 99);
+    let flood: Vec<_> = (0..10).map(|_| try_send(&rig, "flood").unwrap()).collect();
+    rig.turn();
+    assert_eq!(try_send(&rig, "flood").err(), Some(Rejection::QueueFull { limit: 6 }));
+    let light = [(); 3].map(|()| try_send(&rig, "light").unwrap());
+    rig.settle();
+    assert!(light.iter().all(|client| client.outcome() == Ok(Finish::Length)));
+    assert_eq!(
+        (flood[7].outcome(), flood[9].outcome()),
+        (Ok(Finish::Length), Err(Failure::Displaced))
+    );
+}

@@ -1,0 +1,152 @@
+//! Seeded runs of arrivals, cancellations and a pool that is too small for them all.
+
+use plimsoll_capacity::Share;
+
+use super::model::VOCAB;
+use super::oracle::{Alternating, expected};
+use super::*;
+
+/// Set `PLIMSOLL_SEEDS` for a longer search.
+fn seeds() -> u64 {
+    std::env::var("PLIMSOLL_SEEDS").map_or(150, |count| count.parse().unwrap())
+}
+
+fn random_rig(random: &mut Random) -> Rig {
+    let capacities = [
+        capacity::<64, 64, 16>(),
+        capacity::<61, 128, 16>(),
+        capacity::<47, 100, 4>(),
+        capacity::<40, 70, 1>(),
+        capacity::<50, 300, 7>(),
+    ];
+    let (rows, sequences) = (random.pick(&[1, 5, 16, 17, 64]), random.pick(&[1, 2, 3, 8]));
+    let mut model = Model::new(random.pick(&capacities), rows, sequences);
+    (model.info.in_flight, model.info.stages) = random.pick(&[(1, 1), (2, 1), (3, 1), (3, 3)]);
+    let settings = Settings {
+        prefix_cache: random.pick(&[None, Some(50), Some(100_000)]).map(Duration::from_millis),
+        canary_interval: random.pick(&[None, Some(Duration::from_millis(90))]),
+        queue_timeout: Duration::from_millis(random.pick(&[300, 1_000_000, 1_000_000])),
+        max_queued: random.pick(&[4, 1000, 1000]),
+        ..Settings::default()
+    };
+    Rig::new(model, settings)
+}
+
+fn random_tenant(random: &mut Random) -> Tenant {
+    let limits = TenantLimits {
+        running: random.pick(&[None, None, Some(1), Some(2)]),
+        queued: random.pick(&[None, None, Some(3)]),
+        kv_share: random.pick(&[None, None, None, Some(Share(6_000))]),
+    };
+    Tenant { limits, ..Tenant::named(random.pick(&["a", "a", "b", "c"])) }
+}
+
+fn random_requests(random: &mut Random, window: usize) -> Vec<Request> {
+    // Prompts share beginnings, so that the cache is used.
+    let length = 1 + random.below(window);
+    let mut prompt = noise(random.below(2) as u64, random.below(length + 1));
+    prompt.extend(random.tokens(length - prompt.len()));
+    let room = window - length;
+    let some = random.below(room + 1);
+    let (prompt, max_tokens): (Arc<[u32]>, _) = (prompt.into(), random.pick(&[room, some]));
+    let choices = random.pick(&[1, 1, 1, 3]);
+    let choice = |choice| Request {
+        prompt: prompt.clone(),
+        max_tokens: max_tokens as u32,
+        score_prompt: random.one_in(6),
+        logprobs: random.pick(&[None, Some(0), Some(3)]),
+        sampling: Sampling {
+            temperature: random.pick(&[0.0, 0.7]),
+            top_k: random.pick(&[0, 5]),
+            top_p: random.pick(&[1.0, 0.8]),
+            presence_penalty: random.pick(&[0.0, 0.0, 0.0, 0.0, 0.0, 0.5]),
+            frequency_penalty: random.pick(&[0.0, 0.0, 0.0, 0.0, 0.0, 0.25]),
+            repetition_penalty: random.pick(&[1.0, 1.0, 1.0, 1.0, 1.0, 1.3]),
+            logit_bias: (0..random.pick(&[0, 0, 2, VOCAB])).rev().map(|t| (t, 0.5)).collect(),
+            seed: random.0,
+            choice,
+            ..Sampling::default()
+        },
+        stop_tokens: random.tokens(2),
+        cache_salt: random.one_in(8).then(|| "salt".into()),
+        constraint: random.one_in(10).then(|| Box::new(Alternating::default()) as _),
+    };
+    (0..choices).map(choice).collect()
+}
+
+/// Returns the statistics, and how many sequences finished and how many spans were carried.
+fn simulate(seed: u64) -> (Stats, usize, usize) {
+    let random = &mut Random(seed);
+    let mut rig = random_rig(random);
+    let mut clients = Vec::new();
+    for _ in 0..20 {
+        let tenant = random_tenant(random);
+        let requests = random_requests(random, rig.engine.window(&tenant) as usize);
+        let answers: Vec<_> = requests.iter().map(expected).collect();
+        let patience = if random.one_in(10) { random.below(20) } else { usize::MAX };
+        match rig.try_send(&tenant, requests, patience) {
+            Ok(client) => clients.push((client, answers, patience != usize::MAX)),
+            Err(rejection) => assert_eq!(rejection.param(), None, "seed {seed}: {rejection}"),
+        }
+        for _ in 0..random.pick(&[0, 0, 1, 3, 20]) {
+            rig.wait(Duration::from_millis(3));
+            rig.turn();
+            if random.one_in(25) {
+                let chosen = random.below(clients.len());
+                let (client, _, cancelled) = &mut clients[chosen];
+                *cancelled = true;
+                match &client.handle {
+                    Some(handle) if random.one_in(2) => handle.cancel(random.below(4)),
+                    _ => client.handle = None,
+                }
+            }
+        }
+    }
+    rig.settle();
+
+    let mut finished = 0;
+    for (client, answers, cancelled) in &clients {
+        for (index, (answer, finish)) in answers.iter().enumerate() {
+            let events = client.events(index);
+            let Some((Event::Ended(ended), before)) = events.split_last() else {
+                panic!("seed {seed}: a request never ended");
+            };
+            assert!(before.first().is_none_or(|first| *first == Event::Started), "seed {seed}");
+            let middle = before.get(1..).unwrap_or_default();
+            assert!(answer.starts_with(middle), "seed {seed}: a wrong answer");
+            match &ended.outcome {
+                Ok(Finish::Cancelled) => assert!(cancelled, "seed {seed}"),
+                Ok(found) => {
+                    assert_eq!((found, middle.len()), (finish, answer.len()), "seed {seed}");
+                    finished += 1;
+                }
+                Err(Failure::QueueTimeout | Failure::Displaced) => assert!(before.is_empty()),
+                Err(failure) => panic!("seed {seed}: {failure}"),
+            }
+        }
+    }
+
+    rig.wait(Duration::from_secs(101));
+    rig.settle();
+    let stats = rig.engine.stats();
+    let left = (stats.running, stats.waiting, stats.used_pages, stats.cached_pages);
+    assert_eq!((left, rig.engine.health()), ((0, 0, 0, 0), Health::Ready), "seed {seed}");
+    let memory = rig.probe.lock();
+    let blank = |page: &model::Page| page.written == 0 && page.rows.iter().all(|&row| row == 0);
+    assert!(memory.pages.iter().flatten().all(blank), "seed {seed}: a free page holds rows");
+    (stats, finished, memory.carried)
+}
+
+#[test]
+fn under_pressure_every_request_ends_every_answer_is_its_own_and_every_page_returns() {
+    let runs: Vec<_> = (0..seeds()).map(simulate).collect();
+    let total = |count: fn(&(Stats, usize, usize)) -> u64| runs.iter().map(count).sum::<u64>();
+    let coverage = [
+        ("preemptions", total(|run| run.0.preemptions)),
+        ("cached tokens", total(|run| run.0.cached_tokens)),
+        ("finished sequences", total(|run| run.1 as u64)),
+        ("carried spans", total(|run| run.2 as u64)),
+    ];
+    println!("{coverage:?}");
+    assert!(coverage.iter().all(|(_, count)| *count > seeds()), "too gentle: {coverage:?}");
+}

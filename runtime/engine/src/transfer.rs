@@ -1,0 +1,107 @@
+//! Moving a prompt's KV between engines. The peer never writes: it hands bytes to these handles,
+//! and the engine's thread checks, writes and counts them.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::mailbox::{Command, Mailbox};
+use crate::sequence::SequenceId;
+
+/// Names a prefill worker's held pages. The caller chooses it, at random.
+pub type HoldId = u128;
+
+/// A sequence's part in a hand-off.
+#[derive(Default)]
+pub(crate) struct Transfer {
+    pub hold: Option<(HoldId, Duration)>,
+    pub source: Option<Box<dyn FnOnce(Import) + Send>>,
+    pub recompute_limit: Option<u32>,
+}
+
+/// Consecutive rows of one layer. They start at a page boundary.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Piece {
+    pub layer: usize,
+    pub rows: Range<usize>,
+}
+
+/// Why a piece was not read or written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PieceError {
+    #[error("the hand-off has expired, was claimed before, or has been cancelled")]
+    Gone,
+    #[error("the rows are not the next ones of this hand-off, or their size is wrong")]
+    Misplaced,
+    #[error("a KV page failed its integrity check")]
+    Stamp,
+}
+
+/// Called on the engine's thread with an operation's result. It must not block.
+pub(crate) type Reply<T> = Box<dyn FnOnce(Result<T, PieceError>) + Send>;
+
+/// The right to fill a waiting sequence's pages. Dropping it unfinished abandons the hand-off:
+/// the pages are scrubbed, and the sequence computes its own prompt or fails.
+pub struct Import {
+    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) sequence: SequenceId,
+    pub(crate) rows: Range<usize>,
+    pub(crate) page: usize,
+    pub(crate) row_bytes: Arc<[usize]>,
+    pub(crate) complete: bool,
+}
+
+impl Import {
+    /// The rows that every layer needs: the prompt's, less a cached prefix and the last.
+    pub fn rows(&self) -> Range<usize> {
+        self.rows.clone()
+    }
+
+    /// Writes the next rows of a layer.
+    pub fn write(
+        &self,
+        piece: Piece,
+        data: impl AsRef<[u8]> + Send + 'static,
+        reply: impl FnOnce(Result<(), PieceError>) + Send + 'static,
+    ) {
+        let (data, reply) = (Box::new(data), Box::new(reply));
+        self.mailbox.post(Command::Write { sequence: self.sequence, piece, data, reply });
+    }
+
+    /// Reports that the peer has sent everything. The engine believes only its own count.
+    pub fn finish(mut self) {
+        self.complete = true;
+    }
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        self.mailbox.post(Command::EndImport { sequence: self.sequence, complete: self.complete });
+    }
+}
+
+/// A claim on held pages. Only the first claim on a hold can read it. The pages do not expire
+/// while it lives, and are freed when it is dropped.
+pub struct Export {
+    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) hold: HoldId,
+    pub(crate) claim: u64,
+}
+
+impl Export {
+    /// Reads rows of a layer, in the form that [`Import::write`] takes.
+    pub fn read(
+        &self,
+        piece: Piece,
+        reply: impl FnOnce(Result<Vec<u8>, PieceError>) + Send + 'static,
+    ) {
+        let (hold, claim, reply) = (self.hold, self.claim, Box::new(reply));
+        self.mailbox.post(Command::Read { hold, claim, piece, reply });
+    }
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        self.mailbox.post(Command::Release { hold: self.hold, claim: self.claim });
+    }
+}
