@@ -6,12 +6,16 @@ mod check;
 pub mod devices;
 mod diagnostic;
 mod expectations;
+mod format;
+pub mod import;
 pub mod model;
 pub mod plan;
 pub mod report;
 mod source;
 mod syntax;
 pub mod tensors;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 
@@ -19,6 +23,7 @@ use check::Definitions;
 pub use diagnostic::Diagnostics;
 use diagnostic::{Report, alternatives};
 pub use expectations::expectations;
+pub use format::format;
 use model::Model;
 use plan::{Measure, Plan};
 use source::Sources;

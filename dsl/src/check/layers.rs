@@ -53,8 +53,8 @@ pub(super) fn layers(blocks: &[&Block], model: Span, report: &Report) -> Option<
             }
             None => Some(()),
         };
-    let has_attention = require("attention", |draft| draft.attention.is_none());
-    require("ffn", |draft| draft.ffn.is_none()).and(has_attention)?;
+    require("attention", |draft| draft.attention.is_none())?;
+    require("ffn", |draft| draft.ffn.is_none())?;
 
     let mut top_k = None;
     let layers = drafts.iter().map(|draft| layer(draft, &mut top_k, report));

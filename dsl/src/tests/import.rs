@@ -1,0 +1,127 @@
+//! From `config.json` to a spec, and from a spec back to what it expects of `config.json`.
+
+use serde_json::{Value, json};
+
+use super::*;
+use crate::import::{ImportError, import, name_from};
+use crate::model::{Ffn, Keys};
+
+/// The spec of model `m`, from a file under `tests/reference` after `edit`.
+pub(super) fn imported(path: &str, edit: impl FnOnce(&mut Value)) -> Result<String, ImportError> {
+    let mut config =
+        serde_json::from_str(&repository_file(&format!("tests/reference/{path}"))).unwrap();
+    edit(&mut config);
+    import(config.to_string().as_bytes(), "m", None)
+}
+
+fn model(spec: String) -> Model {
+    crate::models(Path::new("m.plim"), &mut |_| Ok(spec.clone().into())).unwrap().remove(0)
+}
+
+#[test]
+fn every_family_imports() {
+    let families = ["llama", "qwen2", "qwen2_yarn", "qwen3", "qwen3_moe", "glm_moe_dsa"];
+    let spec = |family| {
+        format!("# {family}\n{}", imported(&format!("{family}/config.json"), |_| ()).unwrap())
+    };
+    insta::assert_snapshot!(families.map(spec).join("\n"));
+}
+
+#[test]
+fn both_of_transformers_spellings_give_one_spec() {
+    for path in ["llama/config.json", "qwen2_yarn/config.json", "qwen3_moe/config.json"] {
+        let newer = imported(path, |config| {
+            config["rope_parameters"] = config["rope_scaling"].take();
+            config["rope_parameters"]["rope_theta"] =
+                json!(config["rope_theta"].take().as_f64().unwrap() as u64);
+            config["num_local_experts"] = config["num_experts"].take();
+        });
+        assert_eq!(newer.unwrap(), imported(path, |_| ()).unwrap());
+    }
+}
+
+#[test]
+fn every_spelling_of_the_layer_patterns_gives_one_spec() {
+    let listed = imported("glm-5-config.json", |_| ()).unwrap();
+    let by_frequency = imported("glm-5-config.json", |config| {
+        config["indexer_types"].take();
+        config["mlp_layer_types"].take();
+    });
+    let by_pattern = imported("glm-5-config.json", |config| {
+        config["indexer_types"].take();
+        config["index_topk_freq"] = json!(1);
+        config["index_topk_pattern"] = json!(format!("FF{}", "FSSS".repeat(19)));
+    });
+    assert_eq!((by_frequency.unwrap(), by_pattern.unwrap()), (listed.clone(), listed.clone()));
+    let glm = model(listed);
+    let indexed =
+        (0..78).filter(|&layer| matches!(glm.layers[layer].attention.keys(), Keys::Indexed(_)));
+    assert!(indexed.eq([0, 1].into_iter().chain((2..78).step_by(4))));
+    assert!(glm.fp8 && glm.unread == ["model.layers.78.*"]);
+
+    let mixed = imported("qwen3_moe/config.json", |config| {
+        config["num_hidden_layers"] = json!(8);
+        config["decoder_sparse_step"] = json!(2);
+        config["mlp_only_layers"] = json!([3]);
+    });
+    let layers = model(mixed.unwrap()).layers;
+    assert!((0..8).filter(|&layer| matches!(layers[layer].ffn, Ffn::Experts(_))).eq([1, 5, 7]));
+}
+
+#[test]
+fn a_setting_that_changes_the_mathematics_is_refused_by_name() {
+    let cases = [
+        ("llama", "model_type", json!("gemma2"), "`gemma2`"),
+        ("llama", "architectures", json!(["LlamaForSequenceClassification"]), "Classification"),
+        ("llama", "hidden_act", json!("gelu"), "`hidden_act` is \"gelu\""),
+        ("llama", "mlp_bias", json!(true), "`mlp_bias`"),
+        ("llama", "sliding_window", json!(4096), "`sliding_window`"),
+        ("llama", "partial_rotary_factor", json!(0.5), "`partial_rotary_factor`"),
+        ("llama", "rope_scaling", json!({ "type": "linear", "factor": 2 }), "\"linear\""),
+        ("llama", "quantization_config", json!({ "quant_method": "awq" }), "\"awq\""),
+        ("llama", "quantization_config", json!({ "quant_method": "fp8" }), "weight_block_size"),
+        ("llama", "hidden_size", json!("192"), "`hidden_size`"),
+        ("llama", "vocab_size", Value::Null, "no `vocab_size`"),
+        ("llama", "head_dim", json!(80), "multiple of 32"),
+        ("llama", "num_hidden_layers", json!(1e9), "1,024"),
+        ("qwen2", "use_sliding_window", json!(true), "`use_sliding_window`"),
+        ("qwen2", "rope_scaling", json!({ "type": "yarn", "factor": 2, "mscale": 1 }), "mscale"),
+        ("qwen3", "layer_types", json!(vec!["sliding_attention"; 3]), "`layer_types`"),
+        ("glm_moe_dsa", "n_group", json!(4), "`n_group`"),
+        ("glm_moe_dsa", "scoring_func", json!("softmax"), "`scoring_func`"),
+        ("glm_moe_dsa", "attention_bias", json!(true), "`attention_bias`"),
+        ("glm_moe_dsa", "indexer_types", json!(["full"]), "`indexer_types`"),
+    ];
+    for (family, key, value, words) in cases {
+        let error =
+            imported(&format!("{family}/config.json"), |config| config[key] = value).unwrap_err();
+        assert!(error.to_string().contains(words), "{key}: {error}");
+    }
+}
+
+#[test]
+fn yarn_stretches_the_positions() {
+    let spec =
+        imported("qwen2_yarn/config.json", |config| config["max_position_embeddings"] = json!(256));
+    assert_eq!(model(spec.unwrap()).positions, 1_024);
+}
+
+#[test]
+fn names_are_made_valid_or_refused() {
+    assert_eq!(name_from("Qwen2.5-0.5B Instruct"), "qwen2.5-0.5b-instruct");
+    assert_eq!(name_from("360M (é)"), "model-360m");
+    assert!(matches!(import(b"{}", "a { b", None), Err(ImportError::Name(_))));
+}
+
+#[test]
+fn expectations_carry_the_specs_values() {
+    let expected: Value = serde_json::from_str(&crate::expectations(&plan(SPEC).model)).unwrap();
+    let theta = json!({
+        "what": "rope theta",
+        "keys": ["rope_theta", "rope_scaling.rope_theta", "rope_parameters.rope_theta"],
+        "any_of": [100_000.0],
+        "default": 10_000.0,
+    });
+    assert!(expected["config"].as_array().unwrap().contains(&theta));
+    assert_eq!(expected["unread_tensors"], json!(["*.rotary_emb.inv_freq", "lm_head.weight"]));
+}
