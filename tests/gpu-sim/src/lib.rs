@@ -1,0 +1,24 @@
+//! A stand-in `libcuda.so` for tests. It interprets the PTX inside real cubins, and fails on the
+//! mistakes that a GPU lets pass. `README.md` lists its checks and settings.
+//!
+//! A module's text goes through `cubin`, `ptx` and `decode` to become a `kernel`, which `machine`
+//! runs with `ops` on `memory`. `driver` holds contexts, streams and graphs, and `api` exports them.
+
+// The C interface, sparse mappings, gathers and vector intrinsics all need it.
+#![allow(unsafe_code)]
+
+#[macro_use]
+mod ops;
+
+mod api;
+mod config;
+mod cubin;
+mod decode;
+mod driver;
+mod error;
+mod kernel;
+mod machine;
+mod memory;
+mod ptx;
+
+pub use driver::Counters;

@@ -1,0 +1,203 @@
+//! Runs a launch: one block at a time, and within it one warp at a time, in shuffled orders.
+
+mod core;
+mod warp;
+
+pub use self::core::{Core, Reach, Votes};
+use self::warp::{Stop, Warp};
+use crate::error::{Code, Error, Result};
+use crate::kernel::{ALL_LANES, Fixed, Kernel, LANES, Row, Words};
+use crate::memory::global::Memory;
+use crate::memory::shared::Shared;
+
+#[derive(Clone)]
+pub struct Launch {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub dynamic_shared_bytes: u32,
+    pub params: Vec<u8>,
+}
+
+/// Buffers that launches reuse, and the source of their orders.
+#[derive(Default)]
+pub struct Machine {
+    rows: Vec<Row>,
+    warps: Vec<Warp>,
+    shared: Shared,
+    /// Zero keeps every order ascending.
+    random: u64,
+}
+
+fn volume(dimensions: [u32; 3]) -> u64 {
+    dimensions.iter().map(|&size| u64::from(size)).product()
+}
+
+fn coordinates(index: u64, [x, y, _]: [u32; 3]) -> [u32; 3] {
+    let (x, y) = (u64::from(x), u64::from(y));
+    [index % x, index / x % y, index / (x * y)].map(|coordinate| coordinate as u32)
+}
+
+impl Launch {
+    fn fixed_row(&self, fixed: Fixed, warp: usize) -> Words {
+        let by_lane = |value: &dyn Fn(usize) -> u32| std::array::from_fn(value);
+        let uniform = match fixed {
+            Fixed::Literal(value) => value,
+            Fixed::Param { offset, bytes } => {
+                let bytes = &self.params[offset as usize..][..bytes as usize];
+                bytes.iter().rev().fold(0, |value, &byte| value << 8 | u32::from(byte))
+            }
+            Fixed::BlockSize(axis) => self.block[axis],
+            Fixed::GridSize(axis) => self.grid[axis],
+            Fixed::DynamicSharedBytes => self.dynamic_shared_bytes,
+            Fixed::Warp => warp as u32,
+            // Set as each block starts.
+            Fixed::Block(_) => 0,
+            Fixed::Lane => return by_lane(&|lane| lane as u32),
+            Fixed::Thread(axis) => {
+                return by_lane(&|lane| {
+                    coordinates((warp * LANES + lane) as u64, self.block)[axis]
+                });
+            }
+            Fixed::LaneMask(wanted) => {
+                return by_lane(&|lane| {
+                    let parts = [(1 << lane) - 1, 1 << lane, ALL_LANES << lane << 1];
+                    parts.iter().zip(wanted).map(|(part, wanted)| part * u32::from(wanted)).sum()
+                });
+            }
+        };
+        [uniform; LANES]
+    }
+}
+
+impl Machine {
+    pub fn new(seed: u64) -> Self {
+        Self { random: seed, ..Self::default() }
+    }
+
+    /// Every number below `count` once: from a random start, in a random stride.
+    fn order(random: &mut u64, count: u64) -> impl Iterator<Item = u64> + use<> {
+        fn coprime(a: u64, b: u64) -> bool {
+            if b == 0 { a == 1 } else { coprime(b, a % b) }
+        }
+        let (mut next, mut stride) = (0, 1);
+        if *random != 0 {
+            let mut draw = || {
+                *random = random
+                    .wrapping_mul(0x5851_f42d_4c95_7f2d)
+                    .wrapping_add(0x1405_7b7e_f767_814f)
+                    .max(1);
+                (*random >> 24) % count
+            };
+            next = draw();
+            stride = (draw()..).find(|&stride| coprime(stride, count)).unwrap_or(1);
+        }
+        (0..count).map(move |_| {
+            let after = (next + stride) % count;
+            std::mem::replace(&mut next, after)
+        })
+    }
+
+    /// Returns the number of warp-wide instructions executed.
+    pub fn run(
+        &mut self,
+        kernel: &Kernel,
+        launch: &Launch,
+        global: &mut Memory,
+        reach: Reach,
+    ) -> Result<u64> {
+        let warps = volume(launch.block).div_ceil(LANES as u64) as usize;
+        self.warps.resize_with(warps.max(self.warps.len()), Warp::default);
+        self.rows.resize((warps * kernel.rows).max(self.rows.len()), Row([0; LANES]));
+        self.shared.configure(&kernel.shared, launch.dynamic_shared_bytes);
+        for (warp, file) in self.rows.chunks_mut(kernel.rows).take(warps).enumerate() {
+            for (row, &fixed) in file.iter_mut().zip(&kernel.fixed) {
+                row.0 = launch.fixed_row(fixed, warp);
+            }
+        }
+        let block_rows: Vec<(usize, usize)> = (kernel.fixed.iter().enumerate())
+            .filter_map(
+                |(row, fixed)| {
+                    if let Fixed::Block(axis) = fixed { Some((row, *axis)) } else { None }
+                },
+            )
+            .collect();
+        let mut executed = 0;
+        for block in Self::order(&mut self.random, volume(launch.grid)) {
+            let block = coordinates(block, launch.grid);
+            for (index, warp) in self.warps[..warps].iter_mut().enumerate() {
+                let threads = (volume(launch.block) as usize - index * LANES).min(LANES);
+                warp.start(ALL_LANES >> (LANES - threads), kernel.local_bytes);
+                for &(row, axis) in &block_rows {
+                    self.rows[index * kernel.rows + row].0 = [block[axis]; LANES];
+                }
+            }
+            let outcome = self.run_block(kernel, launch, warps, global, reach);
+            if self.warps[..warps].iter_mut().fold(false, |any, warp| any | warp.copies.abandon()) {
+                self.shared.abandon_copies();
+            }
+            executed += outcome.map_err(|(thread, pc, error)| {
+                let (thread, line) =
+                    (coordinates(thread as u64, launch.block), kernel.code[pc].line);
+                let text = kernel.source.lines().nth(line as usize - 1).unwrap_or_default();
+                error.code.because(format!(
+                    "{} (kernel {}, block {block:?}, thread {thread:?}, PTX line {line}: {})",
+                    error.message,
+                    kernel.name,
+                    text.split_whitespace().collect::<Vec<_>>().join(" "),
+                ))
+            })?;
+        }
+        Ok(executed)
+    }
+
+    /// An error comes with the thread and the instruction that raised it.
+    fn run_block(
+        &mut self,
+        kernel: &Kernel,
+        launch: &Launch,
+        warps: usize,
+        global: &mut Memory,
+        mut block_reach: Reach,
+    ) -> Result<u64, (usize, usize, Error)> {
+        let (mut executed, mut votes) = (0, Votes::default());
+        self.shared.begin_block();
+        loop {
+            let mut barrier = None;
+            let interval_reach = block_reach;
+            for index in Self::order(&mut self.random, warps as u64).map(|index| index as usize) {
+                let Warp { lanes, local, copies } = &mut self.warps[index];
+                if lanes.is_finished() {
+                    continue;
+                }
+                self.shared.begin_turn();
+                let mut core = Core {
+                    kernel,
+                    rows: &mut self.rows[index * kernel.rows..][..kernel.rows],
+                    shared: &mut self.shared,
+                    global,
+                    params: &launch.params,
+                    local,
+                    copies,
+                    votes,
+                    reach: interval_reach,
+                };
+                let stop = lanes.run(&mut core, &mut executed);
+                votes = core.votes;
+                // One warp's wait for the previous kernel covers the others after a barrier.
+                block_reach.overlaps_from = block_reach.overlaps_from.max(core.reach.overlaps_from);
+                match stop.map_err(|(pc, fault)| (index * LANES + fault.lane, pc, fault.error))? {
+                    Stop::Barrier(pc) if *barrier.get_or_insert(pc) != pc => {
+                        let message = "divergent barrier: warps wait at different __syncthreads";
+                        return Err((index * LANES, pc, Code::LaunchFailed.because(message)));
+                    }
+                    Stop::Barrier(_) | Stop::Exit => {}
+                }
+            }
+            if barrier.is_none() {
+                return Ok(executed);
+            }
+            votes = Votes { casting: 0, counted: votes.casting };
+            self.shared.pass_barrier();
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Holds every vectorised opcode to its lane-by-lane definition.
+
+use super::access::Copies;
+use super::{Handler, Scalar, fast};
+use crate::kernel::{Flow, Inst, Kernel, LANES, Row, SharedLayout, Words};
+use crate::machine::{Core, Reach, Votes};
+use crate::memory::global::Memory;
+use crate::memory::shared::Shared;
+use crate::ptx::Kind;
+
+const EDGES: [u32; 16] = [
+    0,
+    1,
+    8,
+    31,
+    32,
+    33,
+    64,
+    0x8000,
+    0x3f00_0000,
+    0x3f80_8000,
+    0xc2fc_0001,
+    0x4f00_0000,
+    0x7f7f_ffff,
+    0x7f80_0000,
+    1 << 31,
+    u32::MAX,
+];
+
+/// Runs `handler` on a file whose rows are, in order, the result's and the sources'.
+fn apply(handler: Handler, kernel: &Kernel, mut rows: [Row; 8], mask: u32) -> [Words; 2] {
+    let mut core = Core {
+        kernel,
+        rows: &mut rows,
+        shared: &mut Shared::default(),
+        global: &mut Memory::default(),
+        params: &[],
+        local: &mut [],
+        copies: &mut Copies::default(),
+        votes: Votes::default(),
+        reach: Reach { devices: 0, launch: 0, overlaps_from: Reach::ALONE },
+    };
+    let places = std::array::from_fn(|at| at as u16);
+    let inst = Inst {
+        run: handler,
+        imm: 0,
+        rows: places,
+        row_count: 0,
+        flow: Flow::Next,
+        guard: 0,
+        invert: 0,
+        line: 0,
+    };
+    // SAFETY: `vectorised!` chose the handler for this host.
+    unsafe { handler(&mut core, &inst, mask) }.unwrap();
+    [rows[0].0, rows[1].0]
+}
+
+#[test]
+fn vectorised_opcodes_match_their_definitions() {
+    let mut state = 1u64;
+    let mut word = move || {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        let noise = (state >> 24) as u32;
+        match state >> 62 {
+            0 | 1 => EDGES[noise as usize % EDGES.len()],
+            2 => noise & 0x81ff_ffff | 0x4000_0000,
+            _ => noise,
+        }
+    };
+    for opcode in fast::OPCODES {
+        let scalar = Scalar::of(opcode).unwrap();
+        let result = scalar.result;
+        let kernel = Kernel {
+            name: String::new(),
+            code: Vec::new(),
+            fixed: Vec::new(),
+            rows: 0,
+            scalars: vec![scalar],
+            params: Vec::new(),
+            shared: SharedLayout::default(),
+            local_bytes: 0,
+            max_threads: None,
+            required_block: None,
+            source: "".into(),
+        };
+        // NaNs may differ in payload, and bits above a narrow result are unspecified.
+        let value = |[low, high]: &[Words; 2], lane: usize| {
+            let raw = u64::from(high[lane]) << 32 | u64::from(low[lane]);
+            match result.kind {
+                Kind::Float(format)
+                    if format.bits() == result.bits && format.decode(raw).is_nan() =>
+                {
+                    None
+                }
+                Kind::Predicate => Some(i128::from(low[0] >> lane & 1)),
+                _ => Some(result.integer(raw)),
+            }
+        };
+        for _ in 0..300 {
+            let (rows, mask) =
+                (std::array::from_fn(|_| Row(std::array::from_fn(|_| word()))), word().max(1));
+            let [fast, plain] = [fast::find(opcode).unwrap(), super::scalar]
+                .map(|run| apply(run, &kernel, rows, mask));
+            for lane in 0..LANES {
+                assert_eq!(
+                    value(&fast, lane),
+                    value(&plain, lane),
+                    "{opcode} on {:x?}",
+                    rows.map(|row| row.0[lane])
+                );
+            }
+        }
+    }
+}

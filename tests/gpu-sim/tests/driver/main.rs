@@ -1,0 +1,10 @@
+//! Tests the simulator as its users meet it: cubins from NVRTC, loaded through unmodified cudarc.
+
+// cudarc's launches and raw calls are unsafe. The simulator checks what they would otherwise risk.
+#![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
+
+mod harness;
+mod planted;
+mod semantics;
+mod streams;
+mod triton;
