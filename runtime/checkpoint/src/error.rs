@@ -27,6 +27,9 @@ pub enum Error {
     Differs(Vec<String>),
     #[error("{0}")]
     Hub(String),
+    /// The hub could not be asked, or may answer later.
+    #[error("{0}")]
+    Unreachable(String),
 }
 
 impl Error {

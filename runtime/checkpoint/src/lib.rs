@@ -2,15 +2,33 @@
 //!
 //! Only safetensors and JSON are ever parsed: pickles and remote code never load.
 
+mod digest;
 mod error;
+mod expectations;
+mod hub;
 mod matrix;
 mod random;
 mod shard;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 pub use error::Error;
+pub use expectations::Expectations;
+pub use hub::{Hub, Resolved};
 pub use matrix::{FP8_BLOCK, Fp8Matrix, Matrix};
 pub use weights::Weights;
 
 /// The result of anything that reads a checkpoint.
 pub type Result<T> = std::result::Result<T, Error>;
+
+const CONFIG: &str = "config.json";
+const TOKENIZER: &str = "tokenizer.json";
+/// The other files that can change an answer, where a checkpoint has them.
+const EXTRAS: [&str; 5] = [
+    "tokenizer_config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];

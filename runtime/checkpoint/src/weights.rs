@@ -21,7 +21,7 @@ pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub struct Weights {
     shards: Vec<Shard>,
     pub(crate) tensors: BTreeMap<String, Tensor>,
-    pub(crate) seed: Option<u64>,
+    seed: Option<u64>,
 }
 
 pub(crate) struct Tensor {
@@ -145,7 +145,7 @@ fn wrong_format(name: &str, tensor: &Tensor, needed: &'static str) -> Error {
 }
 
 /// The names of the files that hold a folder's tensors. As in transformers, a single file wins.
-fn shard_names(dir: &Path) -> Result<BTreeSet<String>> {
+pub(crate) fn shard_names(dir: &Path) -> Result<BTreeSet<String>> {
     let entries = fs::read_dir(dir).map_err(Error::io(dir))?;
     let files: BTreeSet<_> = entries.flatten().map(|entry| entry.path()).collect();
     if files.contains(&dir.join(SINGLE)) {
@@ -158,7 +158,7 @@ fn shard_names(dir: &Path) -> Result<BTreeSet<String>> {
     Err(pickle.map_or_else(|| Error::NoWeights(dir.to_owned()), Error::Pickle))
 }
 
-pub(crate) fn is_pickle(name: &str) -> bool {
+fn is_pickle(name: &str) -> bool {
     [".bin", ".pt", ".pth", ".ckpt", ".pkl"].iter().any(|ending| name.ends_with(ending))
 }
 

@@ -1,0 +1,196 @@
+use std::fs;
+use std::path::Path;
+
+use half::{bf16, f16};
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::weights::{INDEX, SINGLE};
+use crate::{CONFIG, Expectations, Result, Weights};
+
+type Stored = (&'static str, Dtype, Vec<usize>, Vec<u8>);
+
+/// Eighths, which every format holds exactly.
+fn values(count: usize) -> Vec<f32> {
+    (0..count).map(|index| (index % 61) as f32 / 8.0 - 3.0).collect()
+}
+
+fn tensor(name: &'static str, dtype: Dtype, shape: &[usize]) -> Stored {
+    let encode = |value: f32| match dtype {
+        Dtype::BF16 => bf16::from_f32(value).to_le_bytes().to_vec(),
+        Dtype::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
+        Dtype::F32 => value.to_le_bytes().to_vec(),
+        _ => vec![7],
+    };
+    let bytes = values(shape.iter().product()).into_iter().flat_map(encode).collect();
+    (name, dtype, shape.to_vec(), bytes)
+}
+
+fn write(path: &Path, tensors: &[Stored]) {
+    let views = tensors.iter().map(|(name, dtype, shape, bytes)| {
+        (*name, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
+    });
+    fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
+}
+
+fn single(tensors: &[Stored]) -> TempDir {
+    let dir = TempDir::new().unwrap();
+    write(&dir.path().join(SINGLE), tensors);
+    dir
+}
+
+fn sharded(tensors: &[Stored]) -> TempDir {
+    let (dir, mut map) = (TempDir::new().unwrap(), json!({}));
+    for tensor in tensors {
+        let file = format!("{}.safetensors", tensor.0);
+        write(&dir.path().join(&file), std::slice::from_ref(tensor));
+        map[tensor.0] = json!(file);
+    }
+    fs::write(dir.path().join(INDEX), json!({ "weight_map": map }).to_string()).unwrap();
+    dir
+}
+
+#[track_caller]
+fn assert_fails<T>(result: Result<T>, words: &str) {
+    let message = result.err().expect("an error").to_string();
+    assert!(message.contains(words), "{message:?} lacks {words:?}");
+}
+
+fn three_formats() -> [Stored; 3] {
+    [("a", Dtype::BF16), ("b", Dtype::F16), ("c", Dtype::F32)]
+        .map(|(name, dtype)| tensor(name, dtype, &[17, 783]))
+}
+
+#[test]
+fn every_format_reads_alike_single_or_sharded_and_after_release() {
+    let expected = &values(17 * 783)[16 * 783..];
+    for dir in [single(&three_formats()), sharded(&three_formats())] {
+        let weights = Weights::open(dir.path()).unwrap();
+        for name in ["a", "b", "c"] {
+            let matrix = weights.matrix(name, 17, 783).unwrap();
+            let (mut wide, mut narrow) = ([0.0; 783], [0; 783]);
+            matrix.read_f32(16, &mut wide);
+            matrix.release(1..99);
+            matrix.read_bf16(16, &mut narrow);
+            assert_eq!(wide, expected);
+            assert_eq!(narrow.map(|bits| bf16::from_bits(bits).to_f32()), expected);
+            assert_eq!(matrix.bf16_bytes().is_some(), name == "a");
+        }
+    }
+}
+
+#[test]
+fn fp8_comes_with_one_scale_for_each_started_block() {
+    let dir = single(&[
+        tensor("w", Dtype::F8_E4M3, &[129, 17]),
+        tensor("w_scale_inv", Dtype::F32, &[2, 1]),
+    ]);
+    let weights = Weights::open(dir.path()).unwrap();
+    let matrix = weights.fp8_matrix("w", 129, 17).unwrap();
+    assert_eq!((matrix.bytes(), matrix.scales()), (&[7; 129 * 17][..], &values(2)[..]));
+    assert_fails(weights.matrix("w", 129, 17), "w is stored as F8_E4M3");
+    assert_fails(weights.fp8_matrix("w_scale_inv", 2, 1), "stored as F32, but the spec needs F8");
+}
+
+#[test]
+fn a_file_cut_anywhere_is_called_cut_short() {
+    let dir = single(&[tensor("a", Dtype::BF16, &[17])]);
+    let path = dir.path().join(SINGLE);
+    let whole = fs::read(&path).unwrap();
+    for length in 0..whole.len() {
+        fs::write(&path, &whole[..length]).unwrap();
+        assert_fails(Weights::open(dir.path()), &format!("cut short: it has {length} bytes"));
+    }
+}
+
+#[test]
+fn each_broken_folder_names_its_cause() {
+    let dir = sharded(&three_formats());
+    let path = |name| dir.path().join(name);
+    let weights = Weights::open(dir.path()).unwrap();
+    assert_fails(weights.vector("d", 1), "needs the tensor d");
+    assert_fails(weights.matrix("a", 783, 17), "[17, 783], but the spec needs [783, 17]");
+    drop(weights);
+
+    fs::copy(path("a.safetensors"), path("b.safetensors")).unwrap();
+    assert_fails(Weights::open(dir.path()), "a is in another shard too");
+    fs::write(path("b.safetensors"), "version https://git-lfs.github.com/spec/v1").unwrap();
+    assert_fails(Weights::open(dir.path()), "Git LFS pointer");
+    fs::write(path("b.safetensors"), "<html>Not found</html>").unwrap();
+    assert_fails(Weights::open(dir.path()), "does not start with a safetensors header");
+    fs::remove_file(path("b.safetensors")).unwrap();
+    assert_fails(Weights::open(dir.path()), "b.safetensors: No such file");
+    fs::remove_file(path(INDEX)).unwrap();
+    assert_fails(Weights::open(dir.path()), "holds no weights");
+    fs::write(path("pytorch_model.bin"), "").unwrap();
+    assert_fails(Weights::open(dir.path()), "pytorch_model.bin is a pickle");
+}
+
+#[test]
+fn random_weights_follow_seed_and_name_and_preserve_size() {
+    let row = |seed, name, row| {
+        let mut out = vec![0.0; 4096];
+        Weights::random(seed).matrix(name, 2, 4096).unwrap().read_f32(row, &mut out);
+        out
+    };
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+    let first = row(1, "a", 0);
+    assert_eq!(first, row(1, "a", 0));
+    assert!((dot(&first, &first) - 1.0).abs() < 0.1);
+    for other in [row(2, "a", 0), row(1, "b", 0), row(1, "a", 1)] {
+        assert!(dot(&first, &other).abs() < 0.1);
+    }
+    let weights = Weights::random(1);
+    assert!(
+        weights.vector("norm.weight", 17).unwrap().iter().all(|gain| (gain - 1.0).abs() < 0.11)
+    );
+    assert!(weights.fp8_matrix("a", 15, 783).unwrap().bytes().iter().all(|b| b & 0x7f != 0x7f));
+}
+
+#[test]
+fn the_digest_follows_content_and_ignores_sharding_and_threads() {
+    let digest = |dir: &TempDir, threads| {
+        Weights::open(dir.path()).unwrap().digest(dir.path(), threads).unwrap()
+    };
+    let mut tensors = three_formats();
+    let dir = single(&tensors);
+    let first = digest(&dir, 1);
+    // Operators pin digests, so this one must hold in every release.
+    assert_eq!(first, "blake3:c5a0661877d667579641c2ab976e64781af03cc15594c591079de943ad4e17bf");
+    assert_eq!(first, digest(&sharded(&tensors), 2));
+    fs::write(dir.path().join("chat_template.jinja"), "").unwrap();
+    assert_ne!(first, digest(&dir, 1));
+    *tensors[2].3.last_mut().unwrap() ^= 1;
+    assert_ne!(first, digest(&single(&tensors), 1));
+}
+
+#[test]
+fn a_setting_is_checked_in_each_spelling_and_by_its_default() {
+    let theta = json!({"what": "rope theta", "keys": ["theta", "rope.theta"], "any_of": [1e5], "default": 1e4});
+    let vocab = json!({"what": "vocab", "keys": ["vocab"], "any_of": [2_000_000]});
+    let expected = Expectations::parse(&json!({ "config": [theta, vocab] }).to_string()).unwrap();
+    let dir = TempDir::new().unwrap();
+    let check = |config: &str| {
+        fs::write(dir.path().join(CONFIG), config).unwrap();
+        expected.check_config(dir.path())
+    };
+    check("\u{feff}{\"theta\": 100000}").unwrap();
+    check(r#"{"theta": null, "rope": {"theta": 100000.01}}"#).unwrap();
+    assert_fails(check(r#"{"theta": 1e5, "rope": {"theta": 5}}"#), "has rope.theta = 5");
+    assert_fails(check("{}"), "rope theta: the spec has 100000.0, but config.json has no theta");
+    assert_fails(check(r#"{"vocab": 2000001}"#), "vocab = 2000001");
+    assert_fails(check("[]"), "not a JSON object");
+}
+
+#[test]
+fn a_tensor_that_the_model_ignores_is_an_error_unless_excused() {
+    let dir = single(&["l.7.w", "l.78.w", "l.7.bias"].map(|name| tensor(name, Dtype::F32, &[1])));
+    let weights = Weights::open(dir.path()).unwrap();
+    let expected = Expectations::parse(r#"{"unread_tensors": ["*.78.*"]}"#).unwrap();
+    weights.vector("l.7.w", 1).unwrap();
+    assert_fails(expected.check_all_read(&weights), "no use for l.7.bias");
+    weights.vector("l.7.bias", 1).unwrap();
+    expected.check_all_read(&weights).unwrap();
+}
