@@ -6,6 +6,7 @@ mod lower;
 mod op;
 mod rope;
 mod split;
+mod work;
 
 use std::ops::Range;
 
@@ -13,6 +14,7 @@ pub use layout::{ALIGNMENT, Layout};
 pub use op::*;
 use plimsoll_dsl::plan::Precision;
 pub use split::balanced_stages;
+pub use work::Work;
 
 /// A forward pass: embed each row into the residual stream, run the layers, and turn the rows that
 /// are sampled into logits.

@@ -1,1 +1,1 @@
-fn main() {}
+plimsoll::main!("deployment.plim", "chat");

@@ -72,9 +72,14 @@ pub const fn angles(rows: usize, pairs: usize) -> usize {
     floats(rows * 2 * pairs)
 }
 
-/// For each of `batch` samples: its logits, its integer weights and its candidates.
+/// The logits of `batch` samples.
+pub const fn logits(batch: usize, vocab: usize) -> usize {
+    batch * floats(vocab.next_multiple_of(PANEL))
+}
+
+/// For each of `batch` samples: its adjusted logits, their weights, and its 64-bit candidates.
 pub const fn sampling(batch: usize, vocab: usize) -> usize {
-    batch * vocab.next_multiple_of(PANEL) * (4 + 4 + 8)
+    4 * logits(batch, vocab)
 }
 
 /// The 32-bit values in one query's softmax state: its sums, then its maximum and its total.
@@ -133,7 +138,7 @@ impl Need {
 
     /// The choices of `rows` rows, sorted by expert, and each expert's part of them.
     pub const fn group(rows: usize, experts: usize, active: usize) -> Need {
-        Need { lane: 0, shared: floats(rows * active) + 2 * floats(experts + 1) }
+        Need { lane: 0, shared: floats(rows * active) + floats(experts + 1) }
     }
 
     /// The scores and the ranking of one row's experts.

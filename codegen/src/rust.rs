@@ -1,0 +1,141 @@
+//! A plan as Rust: its proofs, its constants, and a loader for each worker.
+
+use plimsoll_capacity::{Budget, Promise};
+use plimsoll_dsl::plan::{Plan, Processor, Stage, Worker};
+use plimsoll_dsl::{expectations, report};
+use proc_macro2::{Literal, TokenStream};
+use quote::{format_ident, quote};
+
+use crate::graph::{Graph, Work};
+use crate::{cpu, cuda, option};
+
+/// A digest of a plan and of the compiler's version. Equal specs give equal digests, whatever
+/// their comments or layout.
+pub fn digest(plan: &Plan) -> String {
+    blake3::hash(format!("{} {plan:?}", env!("CARGO_PKG_VERSION")).as_bytes()).to_hex().to_string()
+}
+
+/// Items that define `static DEPLOYMENT`. A GPU worker's kernels are compiled here, which is the
+/// only thing that can fail.
+pub fn emit(plan: &Plan) -> Result<TokenStream, String> {
+    let graphs: Vec<_> =
+        plan.workers.iter().map(|worker| Graph::new(&plan.model, &worker.target)).collect();
+    let modules = plan.workers.iter().zip(&graphs).map(|(worker, graph)| module(worker, graph));
+    let modules = modules.collect::<Result<Vec<_>, _>>()?;
+    let (agreement, workers) = match &plan.workers[..] {
+        [prefill, decode] => {
+            let [prefill, decode] = [prefill, decode].map(|worker| kv_layout(plan, worker));
+            (
+                quote! {
+                    const AGREEMENT: ::plimsoll::capacity::Agreement =
+                        ::plimsoll::capacity::Agree::<#prefill, #decode>::PROOF;
+                },
+                quote!(Split {
+                    prefill: &prefill::WORKER,
+                    decode: &decode::WORKER,
+                    agreement: AGREEMENT
+                }),
+            )
+        }
+        _ => (quote!(), quote!(Single(&worker::WORKER))),
+    };
+
+    let Plan { name, served_as, model, tenant, .. } = plan;
+    let source = option(model.source.as_ref().map(|hub| {
+        let (id, revision) = (&hub.id, &hub.revision);
+        quote!((#id, #revision))
+    }));
+    let (expectations, build) = (expectations(model), digest(plan));
+    let (table, json) = (report::table(plan), report::json(plan));
+    let (running, queued, cache) =
+        (option(tenant.running), option(tenant.queued), option(plan.prefix_cache));
+    let redact = plan.redact.iter().map(|kind| kind.name());
+    let Work { weight_bytes, layer_flops, head_flops, bytes_per_key, flops_per_key } =
+        graphs[0].work();
+    Ok(quote! {
+        #(#modules)*
+        #agreement
+
+        static DEPLOYMENT: ::plimsoll::Deployment = ::plimsoll::Deployment {
+            name: #name,
+            served_as: &[#(#served_as),*],
+            source: #source,
+            expectations: #expectations,
+            build: #build,
+            plan_table: #table,
+            plan_json: #json,
+            tenant_running: #running,
+            tenant_queued: #queued,
+            prefix_cache: #cache,
+            redact: &[#(#redact),*],
+            work: ::plimsoll::__private::Work {
+                weight_bytes: #weight_bytes,
+                layer_flops: #layer_flops,
+                head_flops: #head_flops,
+                bytes_per_key: #bytes_per_key,
+                flops_per_key: #flops_per_key,
+            },
+            workers: ::plimsoll::__private::Workers::#workers,
+        };
+    })
+}
+
+/// A module, named after the worker's role, with its proof and `static WORKER`.
+fn module(worker: &Worker, graph: &Graph) -> Result<TokenStream, String> {
+    let is_cuda = matches!(worker.target.processor, Processor::Cuda { .. });
+    let backend = if is_cuda {
+        let loader = cuda::loader(graph, &worker.target)?;
+        quote!(::plimsoll::__with_cuda!(#loader))
+    } else {
+        cpu::loader(graph, &worker.target)
+    };
+    let name = format_ident!("{}", worker.role.name());
+    let Promise { context, positions, headroom, share, pool, page } = worker.promise;
+    let [context, positions, headroom, share, pool, page] =
+        [context.0, positions.0, headroom, share.0, pool.0, page.0].map(Literal::u64_unsuffixed);
+    let devices = devices(&worker.stages);
+    Ok(quote! {
+        #[allow(clippy::all, clippy::pedantic)]
+        mod #name {
+            use ::plimsoll::__private::{Loaded, Weights, Worker};
+            use ::plimsoll::capacity::{Capacity, Device, Fits, Pool, Window};
+
+            const CAPACITY: Capacity = Fits::<
+                Window<#context, #positions, #headroom, #share>,
+                Pool<#pool, #page>,
+                #devices,
+            >::PROOF;
+
+            pub static WORKER: Worker = Worker { capacity: CAPACITY, cuda: #is_cuda, load };
+
+            fn load(weights: &Weights, threads: Option<usize>) -> Loaded {
+                let backend = #backend;
+                backend.map_err(Into::into)
+            }
+        }
+    })
+}
+
+/// The stages as a list of `Device` types.
+fn devices(stages: &[Stage]) -> TokenStream {
+    let device = |stage: &Stage| {
+        let Budget { memory, weights, page_bytes, scratch, reserve } = stage.budget;
+        let sizes = [memory, weights, page_bytes, scratch, reserve]
+            .map(|bytes| Literal::u64_unsuffixed(bytes.0));
+        quote!(Device<#(#sizes),*>)
+    };
+    stages
+        .iter()
+        .rev()
+        .map(device)
+        .reduce(|rest, first| quote!((#first, #rest)))
+        .unwrap_or_default()
+}
+
+/// A digest of all that decides what a worker's pages mean.
+fn kv_layout(plan: &Plan, Worker { target, .. }: &Worker) -> Literal {
+    let is_cpu = target.processor == Processor::Cpu;
+    let facts = (&plan.model, target.precision, target.weights, target.page, is_cpu);
+    let hash = blake3::hash(format!("{facts:?}").as_bytes());
+    Literal::u128_unsuffixed(u128::from_le_bytes(hash.as_bytes().as_chunks().0[0]))
+}

@@ -1,0 +1,304 @@
+//! The [`Backend`] trait on a CPU. A step runs inside `submit`.
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use plimsoll_capacity::Capacity;
+use plimsoll_capacity::cpu::{self, STRIP};
+use plimsoll_engine::backend::{
+    Allocated, Backend, BackendInfo, Check, Depth, Fault, Fill, Peak, TransferError,
+};
+use plimsoll_engine::step::{
+    MAX_TOP, PageRef, Pick, Sample, Sampled, Span, Step, StepLimits, StepOutput,
+};
+
+use crate::cache::Plane;
+use crate::memory::{Region, Rows};
+use crate::ops::{Head, Op};
+use crate::pass::{Block, Machine, Pass, Place, cut_blocks};
+use crate::{Error, Shape, peak, sampler, selftest};
+
+/// The loaded ops, and the memory that they point into.
+pub struct Model {
+    pub ops: Vec<Box<dyn Op>>,
+    /// The ops after this many write no cache, so they matter only to rows that are sampled.
+    pub writers: usize,
+    pub head: Head,
+    pub layers: Vec<Vec<Arc<Plane>>>,
+    pub weights: Region,
+    pub buffers: Vec<Region>,
+}
+
+pub struct Cpu {
+    info: BackendInfo,
+    machine: Machine,
+    model: Model,
+    sampling: Region,
+    places: Vec<Place>,
+    blocks: Vec<Block>,
+    bad: Box<[AtomicBool]>,
+    output: StepOutput,
+}
+
+impl Cpu {
+    pub fn new(
+        capacity: Capacity,
+        shape: Shape,
+        machine: Machine,
+        model: Model,
+    ) -> Result<Cpu, Error> {
+        let Shape { vocab, rows, batch, .. } = shape;
+        let sampling = Region::new("sampling", cpu::sampling(batch, vocab))?;
+        let scratch = model.buffers.iter().chain([&machine.scratch, &sampling]).map(Region::bytes);
+        let allocated = Allocated {
+            weights: model.weights.bytes() as u64,
+            pool: model.layers.iter().flatten().map(|plane| plane.bytes() as u64).sum(),
+            scratch: scratch.sum::<usize>() as u64,
+        };
+        let isa = machine.kernels.isa;
+        let info = BackendInfo {
+            capacity,
+            processor: format!("cpu/{}/{isa}", std::env::consts::ARCH),
+            description: format!("{} CPU threads, {isa} kernels", machine.threads.count()),
+            vocab: vocab as u32,
+            limits: StepLimits { rows, sequences: batch, slots: 2 * batch, adjustments: 2 * vocab },
+            in_flight: 1,
+            stages: 1,
+            row_bytes: model
+                .layers
+                .iter()
+                .map(|planes| planes.iter().map(|plane| plane.row_bytes()).sum())
+                .collect(),
+            allocated: vec![allocated],
+        };
+        Ok(Cpu {
+            info,
+            machine,
+            model,
+            sampling,
+            places: Vec::with_capacity(rows),
+            blocks: Vec::with_capacity(rows),
+            bad: (0..batch).map(|_| AtomicBool::new(false)).collect(),
+            output: StepOutput {
+                samples: Vec::with_capacity(batch),
+                bad_stamps: Vec::with_capacity(batch),
+            },
+        })
+    }
+
+    /// Whether `pages` exist and have room for `rows` rows.
+    fn covers(&self, pages: &[PageRef], rows: usize) -> bool {
+        let capacity = &self.info.capacity;
+        rows <= pages.len() * capacity.page().0 as usize
+            && pages.iter().all(|page| u64::from(page.id) < capacity.managed().0)
+    }
+
+    /// Whether every index in `step` is in range. The ops' raw pointers rely on this.
+    fn is_valid(&self, step: &Step) -> bool {
+        let BackendInfo { limits, vocab, capacity, .. } = &self.info;
+        let mut next_row = 0;
+        let span_is_valid = |span: &Span| {
+            let length = span.position as usize + span.rows.len();
+            let pages = step.pages.get(span.pages.start as usize..span.pages.end as usize);
+            std::mem::replace(&mut next_row, span.rows.end) == span.rows.start
+                && !span.rows.is_empty()
+                && !span.carried
+                && length as u64 <= capacity.context().0
+                && pages.is_some_and(|pages| self.covers(pages, length))
+        };
+        let sample_is_valid = |sample: &Sample| {
+            (sample.row as usize) < step.tokens.len()
+                && !matches!(sample.pick, Pick::Given(token) if token >= *vocab)
+                && sample.logprobs.is_none_or(|top| usize::from(top) <= MAX_TOP)
+        };
+        step.spans.iter().all(span_is_valid)
+            && next_row as usize == step.tokens.len()
+            && step.tokens.len() <= limits.rows
+            && step.spans.len().max(step.samples.len()) <= limits.sequences
+            && step.tokens.iter().all(|token| token < vocab)
+            && step.samples.iter().all(sample_is_valid)
+            && step.samples.is_sorted_by_key(|sample| sample.row)
+    }
+
+    fn pass<'a>(&'a self, step: &'a Step, rows: Range<usize>) -> Pass<'a> {
+        let Cpu { machine, places, blocks, bad, .. } = self;
+        Pass { machine, kernels: &machine.kernels, step, rows, places, blocks, bad }
+    }
+
+    fn run_ops(&mut self, step: &Step, ops: Range<usize>, rows: Range<usize>) {
+        cut_blocks(&self.places, rows.clone(), &mut self.blocks);
+        let pass = self.pass(step, rows);
+        self.model.ops[ops].iter().for_each(|op| op.run(&pass));
+    }
+
+    fn run(&mut self, step: &Step) {
+        self.places.clear();
+        for (index, span) in step.spans.iter().enumerate() {
+            let positions = (span.position as usize..).take(span.rows.len());
+            self.places.extend(positions.map(|position| Place { span: index, position }));
+            self.bad[index].store(false, Relaxed);
+        }
+        self.run_ops(step, 0..self.model.writers, 0..step.tokens.len());
+        self.output.samples.clear();
+        if let (Some(first), Some(last)) = (step.samples.first(), step.samples.last()) {
+            let rows = first.row as usize..last.row as usize + 1;
+            self.run_ops(step, self.model.writers..self.model.ops.len(), rows);
+            self.sample(step);
+        }
+        self.output.bad_stamps.clear();
+        self.output
+            .bad_stamps
+            .extend(self.bad[..step.spans.len()].iter().map(|bad| bad.load(Relaxed)));
+    }
+
+    fn sample(&mut self, step: &Step) {
+        self.output.samples.resize(step.samples.len(), Sampled::default());
+        let results = Rows::over(&mut self.output.samples, 1);
+        let (pass, head) = (self.pass(step, 0..0), &self.model.head);
+        head.run(&pass);
+        let (vocab, bytes) = (self.info.vocab as usize, cpu::sampling(1, self.info.vocab as usize));
+        let by_thread = self.machine.threads.count() <= step.samples.len();
+        pass.parallel(step.samples.len(), |lane, index| {
+            // SAFETY: the logits and the result are this sample's. The scratch is this thread's,
+            // which keeps it warm, or this sample's if there is none for every thread.
+            unsafe {
+                let scratch =
+                    self.sampling.part(if by_thread { lane.thread } else { index } * bytes, bytes);
+                let logits = head.logits.write(index);
+                results.write(index)[0] = sampler::sample(
+                    pass.kernels,
+                    logits,
+                    vocab,
+                    &step.samples[index],
+                    step,
+                    scratch,
+                );
+            }
+        });
+    }
+
+    /// The planes of `layer`, if a transfer of these sizes is possible.
+    fn transferable(
+        &self,
+        pages: &[PageRef],
+        layer: usize,
+        rows: usize,
+        bytes: usize,
+    ) -> Result<&[Arc<Plane>], TransferError> {
+        let planes = self.model.layers.get(layer).ok_or(TransferError::Shape)?;
+        let fits = self.covers(pages, rows) && bytes == rows * self.info.row_bytes[layer];
+        if fits { Ok(planes) } else { Err(TransferError::Shape) }
+    }
+}
+
+/// Calls `visit(plane, strip, token, bytes)` for each head of each of the first `rows` rows, with
+/// the place of its bytes in a transfer.
+fn each_head(
+    planes: &[Arc<Plane>],
+    pages: &[PageRef],
+    rows: usize,
+    mut visit: impl FnMut(&Plane, *mut u32, usize, Range<usize>),
+) {
+    let mut offset = 0;
+    for position in 0..rows {
+        for plane in planes {
+            for head in 0..plane.heads {
+                let end = offset + plane.strip.words * 4;
+                visit(plane, plane.strip_at(pages, head, position), position % STRIP, offset..end);
+                offset = end;
+            }
+        }
+    }
+}
+
+impl Backend for Cpu {
+    fn info(&self) -> &BackendInfo {
+        &self.info
+    }
+
+    fn submit(&mut self, step: &Step) -> Result<(), Fault> {
+        if !self.is_valid(step) {
+            return Err(Fault("a step is outside the backend's limits".into()));
+        }
+        catch_unwind(AssertUnwindSafe(|| self.run(step)))
+            .map_err(|_| Fault("a CPU kernel panicked".into()))
+    }
+
+    fn complete(&mut self, output: &mut StepOutput) -> Result<(), Fault> {
+        output.samples.clone_from(&self.output.samples);
+        output.bad_stamps.clone_from(&self.output.bad_stamps);
+        Ok(())
+    }
+
+    fn scrub(&mut self, pages: &[PageRef], fill: Fill) -> Result<(), Fault> {
+        if !self.covers(pages, 0) {
+            return Err(Fault("a page to be scrubbed is outside the pool".into()));
+        }
+        let layers = &self.model.layers;
+        self.machine.threads.run(layers.len(), &|_, layer| {
+            for plane in &layers[layer] {
+                // SAFETY: no step is running, and the layer is this item's.
+                pages.iter().for_each(|&page| unsafe { plane.scrub(page, fill) });
+            }
+        });
+        Ok(())
+    }
+
+    fn export(
+        &mut self,
+        pages: &[PageRef],
+        layer: usize,
+        rows: usize,
+        out: &mut [u8],
+    ) -> Result<(), TransferError> {
+        let planes = self.transferable(pages, layer, rows, out.len())?;
+        if !planes.iter().all(|plane| plane.holds(pages, rows)) {
+            return Err(TransferError::Stamp);
+        }
+        let mut words = vec![0; self.info.row_bytes[layer] / 4];
+        each_head(planes, pages, rows, |plane, strip, token, bytes| {
+            // SAFETY: the page exists, and no step is running.
+            unsafe { plane.strip.get(strip, token, &mut words) };
+            out[bytes]
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(&words)
+                .for_each(|(to, word)| *to = word.to_le_bytes());
+        });
+        Ok(())
+    }
+
+    fn import(
+        &mut self,
+        pages: &[PageRef],
+        layer: usize,
+        rows: usize,
+        data: &[u8],
+    ) -> Result<(), TransferError> {
+        let planes = self.transferable(pages, layer, rows, data.len())?;
+        if !planes.iter().all(|plane| plane.claim(pages, 0..rows)) {
+            return Err(TransferError::Stamp);
+        }
+        let mut words = vec![0; self.info.row_bytes[layer] / 4];
+        each_head(planes, pages, rows, |plane, strip, token, bytes| {
+            words
+                .iter_mut()
+                .zip(data[bytes].as_chunks().0)
+                .for_each(|(word, from)| *word = u32::from_le_bytes(*from));
+            // SAFETY: the page exists, and no step is running.
+            unsafe { plane.strip.put(strip, token, &words) };
+        });
+        Ok(())
+    }
+
+    fn selftest(&mut self, depth: Depth) -> Result<Vec<Check>, Fault> {
+        selftest::run(&self.machine.kernels, depth).map_err(|error| Fault(error.to_string()))
+    }
+
+    fn measure_peak(&mut self) -> Option<Peak> {
+        Some(peak::measure(&self.machine, &self.model.weights))
+    }
+}

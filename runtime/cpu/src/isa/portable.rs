@@ -1,0 +1,95 @@
+//! Plain arrays, which the compiler turns into the baseline's vectors: NEON on Arm, SSE2 on x86-64.
+
+use half::bf16;
+
+use super::{FP8_BITS, LANES, Simd, inlined};
+
+pub struct Portable;
+
+type V = [f32; LANES];
+
+/// A vector whose lane `$i` is `$lane`.
+macro_rules! lanes {
+    ($i:ident => $lane:expr) => {{
+        let mut vector = [0.0; LANES];
+        #[allow(clippy::needless_range_loop)]
+        for $i in 0..LANES {
+            vector[$i] = $lane;
+        }
+        vector
+    }};
+}
+
+/// Fused where the baseline has the instruction; elsewhere that would be a library call.
+#[inline(always)]
+fn mul_add(a: f32, b: f32, c: f32) -> f32 {
+    if cfg!(any(target_arch = "aarch64", target_feature = "fma")) {
+        a.mul_add(b, c)
+    } else {
+        a * b + c
+    }
+}
+
+#[inline(always)]
+fn even(pair: f32) -> f32 {
+    f32::from_bits(pair.to_bits() << 16)
+}
+
+#[inline(always)]
+fn odd(pair: f32) -> f32 {
+    f32::from_bits(pair.to_bits() & !0xFFFF)
+}
+
+#[inline(always)]
+fn word(even: f32, odd: f32) -> f32 {
+    let bits = |value| u32::from(bf16::from_f32(value).to_bits());
+    f32::from_bits(bits(even) | bits(odd) << 16)
+}
+
+/// Adding this leaves no bits for a fraction.
+const ROUNDER: f32 = (3 << 22) as f32;
+
+impl Simd for Portable {
+    type V = V;
+
+    const TILE_WIDTHS: &'static [usize] =
+        if cfg!(target_arch = "aarch64") { &[4, 2, 1, 1] } else { &[2, 1] };
+
+    inlined! {
+        fn splat(value: f32) -> V { [value; LANES] }
+        fn load(from: *const f32) -> V { from.cast::<V>().read_unaligned() }
+        fn store(to: *mut f32, value: V) { to.cast::<V>().write_unaligned(value) }
+        fn add(a: V, b: V) -> V { lanes!(i => a[i] + b[i]) }
+        fn sub(a: V, b: V) -> V { lanes!(i => a[i] - b[i]) }
+        fn mul(a: V, b: V) -> V { lanes!(i => a[i] * b[i]) }
+        fn div(a: V, b: V) -> V { lanes!(i => a[i] / b[i]) }
+        fn mul_add(a: V, b: V, c: V) -> V { lanes!(i => mul_add(a[i], b[i], c[i])) }
+        fn max(a: V, b: V) -> V { lanes!(i => if a[i] > b[i] { a[i] } else { b[i] }) }
+        fn round(value: V) -> V { lanes!(i => (value[i] + ROUNDER) - ROUNDER) }
+        fn scale(value: V, power: V) -> V {
+            lanes!(i => value[i] * f32::from_bits((power[i] + (ROUNDER + 127.0)).to_bits() << 23))
+        }
+        fn keep(value: V, count: usize, rest: V) -> V {
+            lanes!(i => if i < count { value[i] } else { rest[i] })
+        }
+        fn sum(value: V) -> f32 { value.iter().sum() }
+        fn largest(value: V) -> f32 { value.into_iter().fold(f32::NEG_INFINITY, f32::max) }
+        fn dot_pairs(sum: V, a: V, b: V) -> V {
+            lanes!(i => mul_add(odd(a[i]), odd(b[i]), mul_add(even(a[i]), even(b[i]), sum[i])))
+        }
+        fn narrow(low: V, high: V) -> V {
+            lanes!(i => {
+                let from = if i < LANES / 2 { &low } else { &high };
+                word(from[2 * i % LANES], from[2 * i % LANES + 1])
+            })
+        }
+        fn pair(even: V, odd: V) -> V { lanes!(i => word(even[i], odd[i])) }
+        fn from_bf16(from: *const u16) -> V {
+            lanes!(i => bf16::from_bits(from.add(i).read_unaligned()).to_f32())
+        }
+        fn from_i8(from: *const i8) -> V { lanes!(i => f32::from(*from.add(i))) }
+        fn from_fp8(from: *const i8) -> V {
+            lanes!(i => f32::from_bits((i32::from(*from.add(i)) << 20) as u32 & FP8_BITS))
+        }
+    }
+}

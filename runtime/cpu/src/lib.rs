@@ -1,0 +1,30 @@
+//! Plimsoll's CPU backend.
+//!
+//! Generated code loads a model as a list of [`ops`], each specialised to its dimensions by const
+//! generics. Ops cut a step into items for the threads; the vector loops inside an item come from a
+//! table of kernels for the processor's instruction set.
+
+#![allow(unsafe_code)]
+
+mod backend;
+mod cache;
+mod error;
+#[allow(unsafe_op_in_unsafe_fn)]
+mod isa;
+#[allow(unsafe_op_in_unsafe_fn)]
+mod kernels;
+mod loader;
+mod memory;
+pub mod ops;
+mod pack;
+mod packed;
+mod pass;
+mod peak;
+mod sampler;
+mod selftest;
+mod threads;
+
+pub use error::Error;
+pub use kernels::{Pairing, Precision};
+pub use loader::{At, Loader, Shape};
+pub use plimsoll_capacity::cpu::Format;

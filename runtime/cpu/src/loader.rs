@@ -1,0 +1,287 @@
+//! What generated code builds a backend with: it reserves the planned memory and packs the weights.
+
+use std::sync::{Arc, Mutex};
+
+use plimsoll_capacity::Capacity;
+use plimsoll_capacity::cpu::{self, Format, Need, PANEL};
+use plimsoll_checkpoint::Weights;
+use plimsoll_engine::backend::Backend;
+
+use crate::backend::{Cpu, Model};
+use crate::cache::{Form, Plane, Strip};
+use crate::kernels::Kernels;
+use crate::memory::{Plain, Region, Rows};
+use crate::ops::{Head, Op};
+use crate::pack::{Cut, Source};
+use crate::packed::Packed;
+use crate::pass::Machine;
+use crate::threads::Threads;
+use crate::{Error, Precision};
+
+/// The sizes that a whole backend is built to.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub precision: Precision,
+    pub vocab: usize,
+    /// The most rows in a step.
+    pub rows: usize,
+    /// The most sequences in a step.
+    pub batch: usize,
+    /// The bytes of the graph's scratch layout.
+    pub activations: usize,
+}
+
+/// A value's place in the scratch layout, in bytes: its first row's, and the distance between rows.
+#[derive(Clone, Copy, Debug)]
+pub struct At(pub usize, pub usize);
+
+/// A backend under construction. Ops are added in the order in which they run.
+pub struct Loader<'a> {
+    pub(crate) shape: Shape,
+    pub(crate) capacity: Capacity,
+    checkpoint: &'a Weights,
+    kernels: Kernels,
+    threads: Threads,
+    weights: Region,
+    weights_used: usize,
+    /// The activations, then any further buffers that ops asked for.
+    buffers: Vec<Region>,
+    need: Need,
+    matrices: Vec<Packed>,
+    layers: Vec<Vec<Arc<Plane>>>,
+    ops: Vec<Box<dyn Op>>,
+    /// The number of ops up to the last one that writes the cache.
+    writers: usize,
+}
+
+/// The panels that a thread packs before it lets go of their rows in the checkpoint.
+const PANELS_AN_ITEM: usize = 16;
+
+impl<'a> Loader<'a> {
+    /// Builds a backend of the ops that `load` adds and the head that it returns. `threads` is
+    /// `None` for as many as the process may use.
+    pub fn build(
+        capacity: Capacity,
+        shape: Shape,
+        checkpoint: &'a Weights,
+        threads: Option<usize>,
+        load: fn(&mut Loader) -> Result<Head, Error>,
+    ) -> Result<Box<dyn Backend>, Error> {
+        let [budget] = capacity.devices() else { return Err(Error::Plan("the number of devices")) };
+        let mut loader = Loader {
+            shape,
+            capacity,
+            checkpoint,
+            kernels: Kernels::choose(shape.precision)?,
+            threads: Threads::new(threads)?,
+            weights: Region::huge("the weights", budget.weights.0 as usize)?,
+            weights_used: 0,
+            buffers: vec![Region::huge("activations", shape.activations)?],
+            need: Need::default(),
+            matrices: Vec::new(),
+            layers: Vec::new(),
+            ops: Vec::new(),
+            writers: 0,
+        };
+        let head = load(&mut loader)?;
+        loader.finish(head)
+    }
+
+    /// Starts the next layer. `{layer}` in a tensor's name stands for its number.
+    pub fn begin_layer(&mut self) {
+        self.layers.push(Vec::new());
+    }
+
+    fn finish(self, head: Head) -> Result<Box<dyn Backend>, Error> {
+        let Loader {
+            shape, capacity, kernels, threads, need, matrices, layers, ops, writers, ..
+        } = self;
+        if self.weights_used != self.weights.bytes() {
+            return Err(Error::Plan("the size of the weights"));
+        }
+        let scratch = Region::new("scratch", need.bytes())?;
+        let machine = Machine { kernels, threads, need, scratch, matrices };
+        let model =
+            Model { ops, writers, head, layers, weights: self.weights, buffers: self.buffers };
+        Ok(Box::new(Cpu::new(capacity, shape, machine, model)?))
+    }
+
+    pub(crate) fn push(&mut self, op: impl Op + 'static, need: Need) {
+        self.ops.push(Box::new(op));
+        self.plan(need);
+    }
+
+    /// Makes room for what an op needs while it runs.
+    pub(crate) fn plan(&mut self, need: Need) {
+        self.need = self.need.or(need);
+    }
+
+    /// The bytes of one value at the precision.
+    pub(crate) fn element(&self) -> usize {
+        self.shape.precision.bytes()
+    }
+
+    /// A value of `width` f32s or u32s a row.
+    pub(crate) fn value<T: Plain>(
+        &self,
+        At(offset, stride): At,
+        width: usize,
+    ) -> Result<Rows<T>, Error> {
+        let (size, activations) = (size_of::<T>(), &self.buffers[0]);
+        let end = offset + (self.shape.rows - 1) * stride + width * size;
+        if end > activations.bytes()
+            || width * size > stride
+            || !(offset | stride).is_multiple_of(size)
+        {
+            return Err(Error::Plan("the place of a value"));
+        }
+        Ok(Rows {
+            start: activations.start().wrapping_add(offset).cast(),
+            stride: stride / size,
+            width,
+        })
+    }
+
+    /// A value of `width` values at the precision a row.
+    pub(crate) fn words(&self, at: At, width: usize) -> Result<Rows<u32>, Error> {
+        self.value(at, self.shape.precision.words(width))
+    }
+
+    /// A buffer of its own, of `bytes`, as rows of `width`.
+    pub(crate) fn buffer(
+        &mut self,
+        what: &'static str,
+        bytes: usize,
+        width: usize,
+    ) -> Result<Rows<f32>, Error> {
+        let region = Region::huge(what, bytes)?;
+        let rows = Rows { start: region.start().cast(), stride: width, width };
+        self.buffers.push(region);
+        Ok(rows)
+    }
+
+    /// Adds a plane to this layer, for the op that is pushed next to write.
+    pub(crate) fn new_plane(
+        &mut self,
+        form: Form,
+        heads: usize,
+        dim: usize,
+    ) -> Result<Arc<Plane>, Error> {
+        let strip = Strip::new(form, dim, self.shape.precision);
+        let plane = Arc::new(Plane::new(&self.capacity, strip, heads)?);
+        self.layers.last_mut().ok_or(Error::Plan("the layers"))?.push(Arc::clone(&plane));
+        self.writers = self.ops.len() + 1;
+        Ok(plane)
+    }
+
+    /// This layer's plane number `index`, which must have this shape.
+    pub(crate) fn plane(
+        &self,
+        index: usize,
+        heads: usize,
+        dim: usize,
+    ) -> Result<Arc<Plane>, Error> {
+        let shape = (heads, self.shape.precision.words(dim));
+        let plane = self.layers.last().and_then(|planes| planes.get(index));
+        plane
+            .filter(|plane| (plane.heads, plane.strip.words) == shape)
+            .cloned()
+            .ok_or(Error::Plan("the cache"))
+    }
+
+    fn name(&self, template: &str) -> String {
+        template.replace("{layer}", &self.layers.len().saturating_sub(1).to_string())
+    }
+
+    fn reserve(&mut self, bytes: usize) -> Result<*mut u8, Error> {
+        let start = self.weights.start().wrapping_add(self.weights_used);
+        self.weights_used += bytes;
+        if self.weights_used > self.weights.bytes() {
+            return Err(Error::Plan("the size of the weights"));
+        }
+        Ok(start)
+    }
+
+    /// The named vectors, of these lengths, one after the other.
+    pub(crate) fn vector(&mut self, parts: &[(&str, usize)]) -> Result<Vector, Error> {
+        let mut values = Vec::new();
+        for &(name, length) in parts {
+            values.extend(self.checkpoint.vector(&self.name(name), length)?);
+        }
+        let start = self.reserve(cpu::floats(values.len()))?.cast::<f32>();
+        // SAFETY: that much was just reserved.
+        unsafe { start.copy_from_nonoverlapping(values.as_ptr(), values.len()) };
+        Ok(Vector(Rows { start, stride: 0, width: values.len() }))
+    }
+
+    pub(crate) fn source(
+        &self,
+        name: &str,
+        rows: usize,
+        columns: usize,
+        format: Format,
+    ) -> Result<Source<'a>, Error> {
+        Source::open(self.checkpoint, self.name(name), rows, columns, format)
+    }
+
+    /// Packs one panel for each of `cuts`.
+    pub(crate) fn pack(
+        &mut self,
+        cuts: &[(&Source, Cut)],
+        inputs: usize,
+        format: Format,
+    ) -> Result<Packed, Error> {
+        let (precision, size) = (self.shape.precision, format.panel(inputs, self.element()));
+        if !inputs.is_multiple_of(PANEL) || (format, precision) == (Format::Int8, Precision::F32) {
+            return Err(Error::Plan("the form of a matrix"));
+        }
+        let start = self.reserve(format.matrix(inputs, cuts.len() * PANEL, self.element()))?;
+        let panels = Rows { start, stride: size, width: size };
+        let failure = Mutex::new(None);
+        self.threads.run(cuts.len().div_ceil(PANELS_AN_ITEM), &|_, item| {
+            let mine = cuts.iter().enumerate().skip(item * PANELS_AN_ITEM).take(PANELS_AN_ITEM);
+            for (index, &(source, cut)) in mine.clone() {
+                // SAFETY: the panel was reserved, and belongs to this item.
+                let panel = unsafe { panels.write(index) };
+                if let Err(error) = source.pack(cut, inputs, format, precision, panel) {
+                    *failure.lock().expect("nothing panics while it holds the lock") = Some(error);
+                }
+            }
+            for (_, &(source, cut)) in mine {
+                if let Cut::Rows { first } = cut {
+                    source.release(first..first + PANEL);
+                }
+            }
+        });
+        match failure.into_inner() {
+            Ok(Some(error)) => Err(error),
+            _ => Ok(Packed { panels, count: cuts.len(), inputs, format, group: 1, order: None }),
+        }
+    }
+
+    /// Notes that every step reads all of `matrix`, after those noted before it.
+    pub(crate) fn in_order(&mut self, matrix: Packed) -> Packed {
+        let matrix = Packed { order: Some(self.matrices.len()), ..matrix };
+        self.matrices.push(matrix);
+        matrix
+    }
+}
+
+/// A gain or a bias in the weights' region.
+#[derive(Clone, Copy)]
+pub struct Vector(Rows<f32>);
+
+impl Vector {
+    #[inline]
+    pub fn values(&self) -> &[f32] {
+        // SAFETY: it is never written again, and the backend that owns its op owns the region.
+        unsafe { self.0.read(0) }
+    }
+}
+
+/// Every panel of `source`, in order.
+pub(crate) fn row_cuts<'s, 'a>(
+    source: &'s Source<'a>,
+) -> impl Iterator<Item = (&'s Source<'a>, Cut)> {
+    (0..source.panels()).map(move |panel| (source, Cut::Rows { first: panel * PANEL }))
+}

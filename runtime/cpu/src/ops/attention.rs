@@ -1,0 +1,270 @@
+//! Grouped-query attention over the paged cache.
+//!
+//! An item is one KV head of one block of rows. In a small step it is one segment of that, and the
+//! segments' states are merged afterwards, in the same order and by the same kernel.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use plimsoll_capacity::cpu::{Need, SEGMENT, SPLIT_ROWS, STRIP, TILE_ROWS, state};
+use plimsoll_engine::step::PageRef;
+
+use super::Op;
+use crate::cache::Plane;
+use crate::kernels::Segment;
+use crate::memory::{Rows, Scratch};
+use crate::pass::{Block, Pass};
+use crate::{At, Error, Loader};
+
+/// The addresses of one segment's strips.
+pub(super) struct Strips {
+    strips: [*const u32; SEGMENT / STRIP],
+    count: usize,
+}
+
+impl Strips {
+    /// Those of segment number `segment` of a head that has `length` rows.
+    #[inline]
+    pub fn of(
+        plane: &Plane,
+        pages: &[PageRef],
+        head: usize,
+        segment: usize,
+        length: usize,
+    ) -> Strips {
+        let positions = (segment * SEGMENT..length).step_by(STRIP);
+        Strips::collect(
+            positions.map(|position| plane.strip_at(pages, head, position).cast_const()),
+        )
+    }
+
+    /// As [`Strips::of`], for reading: a last strip that is not full is replaced by a zero-filled
+    /// copy in `tile`.
+    ///
+    /// # Safety
+    /// The head and the pages exist, and nothing writes those rows meanwhile.
+    #[inline]
+    pub unsafe fn written(
+        plane: &Plane,
+        pages: &[PageRef],
+        head: usize,
+        segment: usize,
+        length: usize,
+        tile: &mut [u32],
+    ) -> Strips {
+        let mut found = Strips::of(plane, pages, head, segment, length);
+        if length < (segment + 1) * SEGMENT && !length.is_multiple_of(STRIP) {
+            let last = &mut found.strips[found.count - 1];
+            // SAFETY: the caller's contract.
+            unsafe { plane.strip.copy_written(*last, length % STRIP, tile) };
+            *last = tile.as_ptr();
+        }
+        found
+    }
+
+    /// At most a segment's worth of `strips`.
+    #[inline]
+    pub fn collect(strips: impl IntoIterator<Item = *const u32>) -> Strips {
+        let mut found = Strips { strips: [std::ptr::null(); SEGMENT / STRIP], count: 0 };
+        for (slot, strip) in found.strips.iter_mut().zip(strips) {
+            *slot = strip;
+            found.count += 1;
+        }
+        found
+    }
+
+    #[inline]
+    pub fn all(&self) -> &[*const u32] {
+        &self.strips[..self.count]
+    }
+}
+
+/// The scratch that the `attend` kernel works in.
+pub(super) fn tile<'a>(scratch: &mut Scratch<'a>, value_dim: usize) -> &'a mut [f32] {
+    scratch.take(TILE_ROWS * (2 * SEGMENT + state(value_dim)))
+}
+
+/// Some segments of one KV head, for one block of rows.
+struct Item {
+    block: Block,
+    head: usize,
+    segments: Range<usize>,
+}
+
+/// The rows that a block's last row sees.
+fn length(block: &Block) -> usize {
+    block.place.position + block.rows
+}
+
+fn segments(block: &Block) -> usize {
+    length(block).div_ceil(SEGMENT)
+}
+
+pub struct Attention<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> {
+    scale: f32,
+    query: Rows<u32>,
+    out: Rows<u32>,
+    keys: Arc<Plane>,
+    values: Arc<Plane>,
+}
+
+impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEADS, KV_HEADS, DIM> {
+    const GROUP: usize = HEADS / KV_HEADS;
+    const STATE: usize = state(DIM);
+
+    pub fn load(loader: &mut Loader, scale: f32, query: At, out: At) -> Result<(), Error> {
+        let op = Self {
+            scale,
+            query: loader.words(query, HEADS * DIM)?,
+            out: loader.words(out, HEADS * DIM)?,
+            keys: loader.plane(0, KV_HEADS, DIM)?,
+            values: loader.plane(1, KV_HEADS, DIM)?,
+        };
+        let need = Need::attend(STRIP * Self::GROUP, STRIP, DIM, DIM, loader.element());
+        loader.push(op, need.and(Need::partials(loader.capacity.context().0 as usize, HEADS, DIM)));
+        Ok(())
+    }
+
+    /// Reduces the item's segments into `states`, one for each of its rows' heads. `next` is the
+    /// item that this thread will probably take afterwards.
+    fn reduce(
+        &self,
+        pass: &Pass,
+        mut scratch: Scratch,
+        item: &Item,
+        next: Option<Item>,
+        states: &mut [f32],
+    ) {
+        let Item { block, head, .. } = *item;
+        let Some(pages) = pass.pages(block.place.span) else { return };
+        let words = pass.kernels.precision.words(DIM);
+        let queries = scratch.take(block.rows * Self::GROUP * words);
+        let group = self.query.columns(head, Self::GROUP * words);
+        for (row, to) in (block.row..).zip(queries.chunks_exact_mut(group.width)) {
+            // SAFETY: a row of the step, which this op does not write.
+            to.copy_from_slice(unsafe { group.read(row) });
+        }
+        let (last_keys, last_values) = (scratch.take(STRIP * words), scratch.take(STRIP * words));
+        let tile = tile(&mut scratch, DIM);
+        let keys_of = |item: &Item, segment| {
+            let pages = pass.pages(item.block.place.span)?;
+            Some(Strips::of(&self.keys, pages, item.head, segment, length(&item.block)))
+        };
+        for segment in item.segments.clone() {
+            let ahead = if segment + 1 < item.segments.end {
+                keys_of(item, segment + 1)
+            } else {
+                next.as_ref().and_then(|next| keys_of(next, next.segments.start))
+            };
+            // SAFETY: the stamps cover these rows, and this op writes none.
+            unsafe {
+                let keys =
+                    Strips::written(&self.keys, pages, head, segment, length(&block), last_keys);
+                let values = Strips::written(
+                    &self.values,
+                    pages,
+                    head,
+                    segment,
+                    length(&block),
+                    last_values,
+                );
+                let job = Segment {
+                    queries,
+                    key_dim: DIM,
+                    value_dim: DIM,
+                    visible: block.place.position + 1 - segment * SEGMENT,
+                    group: Self::GROUP,
+                    keys: keys.all(),
+                    values: values.all(),
+                    ahead: ahead.as_ref().map_or(&[], Strips::all),
+                    scale: self.scale,
+                    merge: segment > item.segments.start,
+                };
+                (pass.kernels.attend)(&job, states, tile);
+            }
+        }
+    }
+
+    /// Writes a block's results for one KV head: zeros if its span has failed.
+    fn finish(&self, pass: &Pass, block: &Block, head: usize, states: &[f32]) {
+        let (words, failed) =
+            (pass.kernels.precision.words(DIM), pass.pages(block.place.span).is_none());
+        for (index, state) in states.chunks_exact(Self::STATE).enumerate() {
+            let out = self.out.columns(head * Self::GROUP + index % Self::GROUP, words);
+            // SAFETY: this head of this row belongs to the calling item.
+            let out = unsafe { out.write(block.row + index / Self::GROUP) };
+            if failed { out.fill(0) } else { (pass.kernels.finish)(state, out) }
+        }
+    }
+
+    fn run_whole(&self, pass: &Pass) {
+        let blocks = pass.blocks;
+        let item = |index: usize| {
+            let block = blocks[index % blocks.len()];
+            Item { block, head: index / blocks.len(), segments: 0..segments(&block) }
+        };
+        let count = KV_HEADS * blocks.len();
+        pass.parallel(count, |mut lane, index| {
+            let (this, next) = (item(index), (index + 1 < count).then(|| item(index + 1)));
+            let states = lane.scratch.take(this.block.rows * Self::GROUP * Self::STATE);
+            self.reduce(pass, lane.scratch, &this, next, states);
+            self.finish(pass, &this.block, this.head, states);
+        });
+    }
+
+    fn run_split(&self, pass: &Pass, most: usize) {
+        let row_states = Self::GROUP * Self::STATE;
+        // SAFETY: once in this op.
+        let partials =
+            unsafe { pass.shared() }.take(pass.rows.len() * KV_HEADS * most * row_states);
+        let partials = Rows::over(partials, row_states);
+        // For each block, `[KV_HEADS][most]` lists of its rows' states.
+        let states_of = |block: &Block, head: usize| {
+            let first = ((block.row - pass.rows.start) * KV_HEADS + head * block.rows) * most;
+            let width = block.rows * row_states;
+            Rows { start: partials.at(first, 0), stride: width, width }
+        };
+        let item = |mut index: usize| {
+            pass.blocks.iter().find_map(|&block| {
+                let (head, segment) = (index / segments(&block), index % segments(&block));
+                index = index.saturating_sub(KV_HEADS * segments(&block));
+                (head < KV_HEADS).then_some(Item { block, head, segments: segment..segment + 1 })
+            })
+        };
+        pass.parallel(KV_HEADS * pass.blocks.iter().map(segments).sum::<usize>(), |lane, index| {
+            let Some(this) = item(index) else { return };
+            // SAFETY: each item has states of its own.
+            let states = unsafe { states_of(&this.block, this.head).write(this.segments.start) };
+            self.reduce(pass, lane.scratch, &this, item(index + 1), states);
+        });
+        pass.parallel(KV_HEADS * pass.blocks.len(), |_, index| {
+            let (block, head) = (&pass.blocks[index / KV_HEADS], index % KV_HEADS);
+            let partials = states_of(block, head);
+            // SAFETY: all the states of this block and head are this item's.
+            let states = unsafe { partials.write(0) };
+            for segment in 1..segments(block) {
+                // SAFETY: as above.
+                let next = unsafe { partials.read(segment) }.chunks_exact(Self::STATE);
+                for (state, next) in states.chunks_exact_mut(Self::STATE).zip(next) {
+                    (pass.kernels.merge)(state, next);
+                }
+            }
+            self.finish(pass, block, head, states);
+        });
+    }
+}
+
+impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Op
+    for Attention<HEADS, KV_HEADS, DIM>
+{
+    fn run(&self, pass: &Pass) {
+        pass.verify(&self.keys);
+        pass.verify(&self.values);
+        let most = pass.blocks.iter().map(segments).max().unwrap_or(0);
+        if pass.rows.len() <= SPLIT_ROWS && most > 1 && pass.machine.threads.count() > 1 {
+            self.run_split(pass, most);
+        } else {
+            self.run_whole(pass);
+        }
+    }
+}

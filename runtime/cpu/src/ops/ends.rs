@@ -1,0 +1,115 @@
+//! The two ends of a pass: tokens to rows, and sampled rows to logits.
+
+use plimsoll_capacity::cpu::{self, Format, Need, PANEL};
+
+use super::input::{Gain, normalise};
+use super::{Norm, Op};
+use crate::loader::row_cuts;
+use crate::memory::Rows;
+use crate::packed::{Packed, sides};
+use crate::pass::Pass;
+use crate::{At, Error, Loader, pack};
+
+fn load_table(
+    loader: &mut Loader,
+    name: &str,
+    format: Format,
+    hidden: usize,
+) -> Result<Packed, Error> {
+    let source = loader.source(name, loader.shape.vocab, hidden, format)?;
+    loader.pack(&row_cuts(&source).collect::<Vec<_>>(), hidden, format)
+}
+
+/// Starts the residual stream. The table is packed like any matrix, so that a tied head shares it.
+#[derive(Clone, Copy)]
+pub struct Embed {
+    table: Packed,
+    residual: Rows<f32>,
+}
+
+impl Embed {
+    pub fn load(
+        loader: &mut Loader,
+        name: &str,
+        format: Format,
+        hidden: usize,
+        residual: At,
+    ) -> Result<Embed, Error> {
+        let table = load_table(loader, name, format, hidden)?;
+        let embed = Embed { table, residual: loader.value(residual, hidden)? };
+        loader.push(embed, Need::default());
+        Ok(embed)
+    }
+}
+
+impl Op for Embed {
+    fn run(&self, pass: &Pass) {
+        pass.each_row(pass.rows.clone(), |_, row| {
+            let token = pass.step.tokens[row] as usize;
+            // SAFETY: the token is in the vocabulary, and the row is this call's.
+            let (panel, out) =
+                unsafe { (self.table.panels.read(token / PANEL), self.residual.write(row)) };
+            pack::read_output(panel, self.table.format, pass.kernels.precision, token % PANEL, out);
+        });
+    }
+}
+
+/// The final norm and the product with the vocabulary, for the sampled rows alone.
+pub struct Head {
+    residual: Rows<f32>,
+    gain: Gain,
+    matrix: Packed,
+    /// One row a sample, padded to whole panels.
+    pub(crate) logits: Rows<f32>,
+}
+
+impl Head {
+    /// `own` names the head's matrix, unless it is the embedding's.
+    pub fn load(
+        loader: &mut Loader,
+        embed: Embed,
+        norm: Norm,
+        own: Option<&str>,
+    ) -> Result<Head, Error> {
+        let Packed { inputs: hidden, format, count, .. } = embed.table;
+        let gain = norm.load(loader, hidden)?;
+        let matrix =
+            own.map_or(Ok(embed.table), |name| load_table(loader, name, format, hidden))?;
+        let (batch, element) = (loader.shape.batch, loader.element());
+        loader.plan(
+            Need::normalise(batch, hidden, element).and(Need::multiply(hidden, 0, format, element)),
+        );
+        let logits =
+            loader.buffer("logits", cpu::logits(batch, loader.shape.vocab), count * PANEL)?;
+        Ok(Head { residual: embed.residual, gain, matrix: loader.in_order(matrix), logits })
+    }
+}
+
+impl Op for Head {
+    fn run(&self, pass: &Pass) {
+        let samples = &pass.step.samples;
+        let source = |sample: usize| samples[sample].row as usize;
+        // SAFETY: once in this op.
+        let mut shared = unsafe { pass.shared() };
+        let left =
+            normalise(pass, &mut shared, self.residual, &self.gain, 0..samples.len(), &source);
+        self.matrix.each_unit(pass, 0..samples.len(), |scratch, unit| {
+            let out = Rows {
+                start: self.logits.at(unit.rows.start, unit.panels.start * PANEL),
+                ..self.logits
+            };
+            let sides = sides(left.skip(unit.rows.start), out);
+            // SAFETY: these rows of these columns are this item's.
+            unsafe {
+                self.matrix.multiply(
+                    pass.kernels,
+                    scratch,
+                    sides,
+                    unit.rows.len(),
+                    unit.panels,
+                    unit.ahead,
+                )
+            };
+        });
+    }
+}

@@ -1,0 +1,304 @@
+//! Routed experts. A step's choices are grouped by expert, so that each expert's weights are read
+//! once. A choice's number is `row * ACTIVE + rank`.
+
+use std::ops::Range;
+
+use plimsoll_capacity::cpu::{Format, Need, PANEL, ROW_BLOCK};
+
+use super::input::Left;
+use super::linear::load_gated;
+use super::{Input, Op, best, index_of, ranked};
+use crate::loader::{Vector, row_cuts};
+use crate::memory::{Rows, Scratch};
+use crate::packed::{Packed, sides};
+use crate::pass::Pass;
+use crate::{At, Error, Loader};
+
+/// How a router's logits become weights.
+#[derive(Clone, Copy, Debug)]
+pub struct Routing {
+    /// With a bias, scores are sigmoids and the bias sways only the choice; without, a softmax.
+    pub bias: Option<&'static str>,
+    pub normalise: bool,
+    pub scale: f32,
+}
+
+/// Chooses `ACTIVE` of `COUNT` experts for each row.
+pub struct Route<const COUNT: usize, const ACTIVE: usize> {
+    routing: Routing,
+    bias: Option<Vector>,
+    logits: Rows<f32>,
+    choices: Rows<u32>,
+    weights: Rows<f32>,
+}
+
+impl<const COUNT: usize, const ACTIVE: usize> Route<COUNT, ACTIVE> {
+    pub fn load(
+        loader: &mut Loader,
+        routing: Routing,
+        logits: At,
+        choices: At,
+        weights: At,
+    ) -> Result<(), Error> {
+        let op = Self {
+            routing,
+            bias: routing.bias.map(|name| loader.vector(&[(name, COUNT)])).transpose()?,
+            logits: loader.value(logits, COUNT)?,
+            choices: loader.value(choices, ACTIVE)?,
+            weights: loader.value(weights, ACTIVE)?,
+        };
+        loader.push(op, Need::route(COUNT));
+        Ok(())
+    }
+}
+
+impl<const COUNT: usize, const ACTIVE: usize> Op for Route<COUNT, ACTIVE> {
+    fn run(&self, pass: &Pass) {
+        let exp = |x: f32| f64::from(x).exp() as f32;
+        pass.each_row(pass.rows.clone(), |mut scratch, row| {
+            // SAFETY: the row is this call's.
+            let (logits, choices, weights) = unsafe {
+                (self.logits.read(row), self.choices.write(row), self.weights.write(row))
+            };
+            let (scores, keys) = (scratch.take::<f32>(COUNT), scratch.take::<u64>(COUNT));
+            let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+            for (expert, &logit) in logits.iter().enumerate() {
+                (scores[expert], keys[expert]) = match &self.bias {
+                    Some(bias) => {
+                        let score = (1.0 + exp(-logit)).recip();
+                        (score, ranked(score + bias.values()[expert], expert))
+                    }
+                    None => (exp(logit - largest), ranked(logit, expert)),
+                };
+            }
+            let chosen = best(keys, ACTIVE);
+            chosen.sort_unstable_by_key(|&key| index_of(key));
+            let total = match (self.routing.normalise, &self.bias) {
+                (true, _) => chosen.iter().map(|&key| scores[index_of(key)]).sum::<f32>() + 1e-20,
+                (false, None) => scores.iter().sum(),
+                (false, Some(_)) => 1.0,
+            };
+            for ((choice, weight), &key) in choices.iter_mut().zip(weights).zip(&*chosen) {
+                *choice = index_of(key) as u32;
+                *weight = scores[index_of(key)] / total * self.routing.scale;
+            }
+        });
+    }
+}
+
+/// Each expert's matrix, and the step's choices.
+struct Grouped {
+    experts: Vec<Packed>,
+    choices: Rows<u32>,
+}
+
+impl Grouped {
+    fn load(
+        loader: &mut Loader,
+        count: usize,
+        choices: Rows<u32>,
+        pack: impl Fn(&mut Loader, &dyn Fn(&str) -> String) -> Result<Packed, Error>,
+    ) -> Result<(Grouped, Need), Error> {
+        let one =
+            |expert: usize| pack(loader, &|name| name.replace("{expert}", &expert.to_string()));
+        let experts = (0..count).map(one).collect::<Result<Vec<_>, _>>()?;
+        let (Packed { inputs, format, .. }, element) = (experts[0], loader.element());
+        let need = Need::multiply(inputs, 2 * PANEL, format, element)
+            .and(Need::gather(inputs, element))
+            .and(Need::group(loader.shape.rows, count, choices.width));
+        Ok((Grouped { experts, choices }, need))
+    }
+
+    /// Multiplies each choice's input by its expert, two panels at a time, and gives
+    /// `finish(choice, panels, sums)` each result. No two calls have the same choice and panels.
+    fn multiply(
+        &self,
+        pass: &Pass,
+        shared: &mut Scratch,
+        input: &(dyn Fn(usize) -> (Rows<u32>, usize) + Sync),
+        finish: &(dyn Fn(usize, Range<usize>, &[f32]) + Sync),
+    ) {
+        let (active, count) = (self.choices.width, self.experts.len());
+        let numbers = pass.rows.start * active..pass.rows.end * active;
+        // SAFETY: a row of the step, which an earlier op wrote.
+        let expert =
+            |choice: usize| unsafe { self.choices.read(choice / active) }[choice % active] as usize;
+        let order = shared.take::<u32>(numbers.len());
+        order.iter_mut().zip(numbers).for_each(|(slot, choice)| *slot = choice as u32);
+        order.sort_unstable_by_key(|&choice| (expert(choice as usize), choice));
+        // Where each expert that was chosen starts in `order`, and where the last one ends.
+        let (starts, mut used) = (shared.take::<u32>(count + 1), 0);
+        starts[0] = 0;
+        for run in order.chunk_by(|&a, &b| expert(a as usize) == expert(b as usize)) {
+            starts[used + 1] = starts[used] + run.len() as u32;
+            used += 1;
+        }
+
+        let Packed { count: panels, inputs, .. } = self.experts[0];
+        let (units, words) = (panels.div_ceil(2), pass.kernels.precision.words(inputs));
+        let item = |index: usize| {
+            let choices =
+                &order[starts[index / units] as usize..starts[index / units + 1] as usize];
+            let first = index % units * 2;
+            (&self.experts[expert(choices[0] as usize)], choices, first..panels.min(first + 2))
+        };
+        pass.parallel(used * units, |mut lane, index| {
+            let (matrix, choices, panels) = item(index);
+            let (next, _, next_panels) = item((index + 1) % (used * units));
+            for choices in choices.chunks(ROW_BLOCK) {
+                let (mut scratch, width) = (lane.scratch.borrow(), panels.len() * PANEL);
+                let (left, sums) =
+                    (scratch.take(choices.len() * words), scratch.take(choices.len() * width));
+                for (&choice, to) in choices.iter().zip(left.chunks_exact_mut(words)) {
+                    let (rows, row) = input(choice as usize);
+                    // SAFETY: a row of the step, which this job does not write.
+                    to.copy_from_slice(unsafe { rows.read(row) });
+                }
+                let (sides, ahead) = (
+                    sides(Rows::over(left, words), Rows::over(sums, width)),
+                    next.ahead(next_panels.clone()),
+                );
+                // SAFETY: both sides were just taken, at these sizes.
+                unsafe {
+                    matrix.multiply(
+                        pass.kernels,
+                        scratch,
+                        sides,
+                        choices.len(),
+                        panels.clone(),
+                        ahead,
+                    )
+                };
+                for (&choice, sums) in choices.iter().zip(sums.chunks_exact(width)) {
+                    finish(choice as usize, panels.clone(), sums);
+                }
+            }
+        });
+    }
+}
+
+/// `silu(gate) * up` of each row's chosen experts.
+pub struct ExpertsUp<
+    const HIDDEN: usize,
+    const WIDTH: usize,
+    const COUNT: usize,
+    const ACTIVE: usize,
+> {
+    left: Left,
+    grouped: Grouped,
+    out: Rows<u32>,
+}
+
+impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: usize>
+    ExpertsUp<HIDDEN, WIDTH, COUNT, ACTIVE>
+{
+    pub fn load(
+        loader: &mut Loader,
+        input: Input,
+        [gate, up]: [&str; 2],
+        format: Format,
+        choices: At,
+        out: At,
+    ) -> Result<(), Error> {
+        let (left, normalising) = input.load(loader, HIDDEN)?;
+        let choices = loader.value(choices, ACTIVE)?;
+        let (grouped, need) = Grouped::load(loader, COUNT, choices, |loader, name| {
+            load_gated(loader, [&name(gate), &name(up)], format, HIDDEN, WIDTH)
+        })?;
+        let out = loader.words(out, ACTIVE * WIDTH)?;
+        loader.push(Self { left, grouped, out }, need.and(normalising));
+        Ok(())
+    }
+}
+
+impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: usize> Op
+    for ExpertsUp<HIDDEN, WIDTH, COUNT, ACTIVE>
+{
+    fn run(&self, pass: &Pass) {
+        // SAFETY: once in this op.
+        let mut shared = unsafe { pass.shared() };
+        let left = self.left.prepare(pass, &mut shared);
+        self.grouped.multiply(
+            pass,
+            &mut shared,
+            &|choice| (left, choice / ACTIVE),
+            &|choice, panels, sums| {
+                let column = pass
+                    .kernels
+                    .precision
+                    .words(choice % ACTIVE * WIDTH + panels.start / 2 * PANEL);
+                // SAFETY: `sums` is one row, and these columns of this choice are this call's.
+                unsafe { (pass.kernels.swiglu)(sums, self.out.at(choice / ACTIVE, column), 0) };
+            },
+        );
+    }
+}
+
+/// Projects each choice down, then adds a row's choices to the residual stream in their order.
+pub struct ExpertsDown<
+    const HIDDEN: usize,
+    const WIDTH: usize,
+    const COUNT: usize,
+    const ACTIVE: usize,
+> {
+    input: Rows<u32>,
+    grouped: Grouped,
+    weights: Rows<f32>,
+    parts: Rows<f32>,
+    residual: Rows<f32>,
+}
+
+impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: usize>
+    ExpertsDown<HIDDEN, WIDTH, COUNT, ACTIVE>
+{
+    pub fn load(
+        loader: &mut Loader,
+        down: &str,
+        format: Format,
+        [input, choices, weights, parts, residual]: [At; 5],
+    ) -> Result<(), Error> {
+        let choices = loader.value(choices, ACTIVE)?;
+        let (grouped, need) = Grouped::load(loader, COUNT, choices, |loader, name| {
+            let source = loader.source(&name(down), HIDDEN, WIDTH, format)?;
+            loader.pack(&row_cuts(&source).collect::<Vec<_>>(), WIDTH, format)
+        })?;
+        let op = Self {
+            input: loader.words(input, ACTIVE * WIDTH)?,
+            grouped,
+            weights: loader.value(weights, ACTIVE)?,
+            parts: loader.value(parts, ACTIVE * HIDDEN)?,
+            residual: loader.value(residual, HIDDEN)?,
+        };
+        loader.push(op, need);
+        Ok(())
+    }
+}
+
+impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: usize> Op
+    for ExpertsDown<HIDDEN, WIDTH, COUNT, ACTIVE>
+{
+    fn run(&self, pass: &Pass) {
+        let words = pass.kernels.precision.words(WIDTH);
+        let input = |choice: usize| (self.input.columns(choice % ACTIVE, words), choice / ACTIVE);
+        // SAFETY: once in this op.
+        self.grouped.multiply(
+            pass,
+            &mut unsafe { pass.shared() },
+            &input,
+            &|choice, panels, sums| {
+                let to =
+                    self.parts.at(choice / ACTIVE, choice % ACTIVE * HIDDEN + panels.start * PANEL);
+                // SAFETY: these columns of this choice are this call's.
+                unsafe { to.copy_from_nonoverlapping(sums.as_ptr(), sums.len()) };
+            },
+        );
+        pass.each_row(pass.rows.clone(), |_, row| {
+            // SAFETY: the row is this call's.
+            let (parts, weights, residual) =
+                unsafe { (self.parts.read(row), self.weights.read(row), self.residual.write(row)) };
+            for (part, &weight) in parts.chunks_exact(HIDDEN).zip(weights) {
+                (pass.kernels.add_scaled)(residual, part, weight);
+            }
+        });
+    }
+}

@@ -1,0 +1,321 @@
+//! Latent attention, always in its absorbed form: queries are carried into the latent's space, so
+//! that all heads attend over one cached row a token.
+
+use std::sync::Arc;
+
+use plimsoll_capacity::cpu::{Format, Need, PANEL, ROW_BLOCK, SEGMENT, STRIP, state};
+
+use super::attention::{Strips, tile};
+use super::input::Gain;
+use super::{Norm, Op, Rotation};
+use crate::cache::{Form, Plane, Strip};
+use crate::kernels::Segment;
+use crate::memory::{Rows, Scratch};
+use crate::pack::Cut;
+use crate::packed::{Packed, Unit, row_block, sides};
+use crate::pass::{Pass, Place};
+use crate::{At, Error, Loader};
+
+/// Caches a row's normalised latent of `RANK` values and its rotated key of `ROPE`.
+pub struct LatentStore<const RANK: usize, const ROPE: usize> {
+    input: Rows<f32>,
+    gain: Gain,
+    rotation: Rotation,
+    plane: Arc<Plane>,
+}
+
+impl<const RANK: usize, const ROPE: usize> LatentStore<RANK, ROPE> {
+    pub fn load(
+        loader: &mut Loader,
+        input: At,
+        norm: Norm,
+        rotation: Rotation,
+    ) -> Result<(), Error> {
+        let (input, gain) = (loader.value(input, RANK + ROPE)?, norm.load(loader, RANK)?);
+        let plane = loader.new_plane(Form::Rows, 1, RANK + ROPE)?;
+        loader.push(Self { input, gain, rotation, plane }, Need::row(RANK + ROPE));
+        Ok(())
+    }
+}
+
+impl<const RANK: usize, const ROPE: usize> Op for LatentStore<RANK, ROPE> {
+    fn run(&self, pass: &Pass) {
+        store_rows(pass, self.input, &self.plane, |row, values| {
+            let (latent, key) = values.split_at_mut(RANK);
+            self.gain.apply(pass, latent);
+            self.rotation.apply(pass, row, key);
+        });
+    }
+}
+
+/// Writes each row of `input`, once `change` has been at it, to a plane of one head.
+pub(super) fn store_rows(
+    pass: &Pass,
+    input: Rows<f32>,
+    plane: &Plane,
+    change: impl Fn(usize, &mut [f32]) + Sync,
+) {
+    pass.claim(plane);
+    pass.each_row(pass.rows.clone(), |mut scratch, row| {
+        let (values, words) = (scratch.take(input.width), scratch.take(plane.strip.words));
+        // SAFETY: a row of the step, which this op does not write.
+        values.copy_from_slice(unsafe { input.read(row) });
+        change(row, values);
+        (pass.kernels.narrow)(values, words);
+        // SAFETY: the rows have been claimed, and this one is this call's.
+        unsafe { pass.store(plane, row, 0, words) };
+    });
+}
+
+/// Runs `job` for each of the `heads` equal parts of `matrix` and each block of rows.
+fn each_head(
+    pass: &Pass,
+    matrix: &Packed,
+    heads: usize,
+    job: impl Fn(Scratch, usize, Unit) + Sync,
+) {
+    let panels = |head: usize| head * matrix.count / heads..(head + 1) * matrix.count / heads;
+    pass.parallel(pass.rows.len().div_ceil(ROW_BLOCK) * heads, |lane, item| {
+        let (rows, head) = (row_block(&pass.rows, item / heads), item % heads);
+        job(
+            lane.scratch,
+            head,
+            Unit { rows, panels: panels(head), ahead: matrix.ahead(panels((head + 1) % heads)) },
+        );
+    });
+}
+
+/// Turns each head's `NOPE + ROPE` query values into `RANK + ROPE`.
+pub struct Absorb<const HEADS: usize, const RANK: usize, const NOPE: usize, const ROPE: usize> {
+    query: Rows<f32>,
+    /// Each head's key rows, transposed.
+    matrix: Packed,
+    rotation: Rotation,
+    out: Rows<u32>,
+}
+
+impl<const HEADS: usize, const RANK: usize, const NOPE: usize, const ROPE: usize>
+    Absorb<HEADS, RANK, NOPE, ROPE>
+{
+    /// Each head has `head_rows` rows of the matrix `name`, its key rows first.
+    pub fn load(
+        loader: &mut Loader,
+        name: &str,
+        format: Format,
+        head_rows: usize,
+        rotation: Rotation,
+        [query, out]: [At; 2],
+    ) -> Result<(), Error> {
+        let source = loader.source(name, HEADS * head_rows, RANK, format)?;
+        let cut =
+            |at: usize| (&source, Cut::Columns { first: at % RANK, top: at / RANK * head_rows });
+        let cuts: Vec<_> = (0..HEADS * RANK).step_by(PANEL).map(cut).collect();
+        let op = Self {
+            query: loader.value(query, HEADS * (NOPE + ROPE))?,
+            matrix: loader.pack(&cuts, NOPE, format)?,
+            rotation,
+            out: loader.words(out, HEADS * (RANK + ROPE))?,
+        };
+        let element = loader.element();
+        loader.push(
+            op,
+            Need::multiply(NOPE, RANK + ROPE, format, element).and(Need::gather(NOPE, element)),
+        );
+        Ok(())
+    }
+}
+
+impl<const HEADS: usize, const RANK: usize, const NOPE: usize, const ROPE: usize> Op
+    for Absorb<HEADS, RANK, NOPE, ROPE>
+{
+    fn run(&self, pass: &Pass) {
+        let precision = pass.kernels.precision;
+        each_head(pass, &self.matrix, HEADS, |mut scratch, head, unit| {
+            let (query, words) = (self.query.columns(head, NOPE + ROPE), precision.words(NOPE));
+            let out = self.out.columns(head, precision.words(RANK + ROPE));
+            let (left, sums) = (
+                scratch.take(unit.rows.len() * words),
+                scratch.take::<f32>(unit.rows.len() * (RANK + ROPE)),
+            );
+            // SAFETY: these rows of this head are this item's, and both sides were just taken.
+            unsafe {
+                for (row, to) in unit.rows.clone().zip(left.chunks_exact_mut(words)) {
+                    (pass.kernels.narrow)(&query.read(row)[..NOPE], to);
+                }
+                let sides = sides(Rows::over(left, words), Rows::over(sums, RANK + ROPE));
+                self.matrix.multiply(
+                    pass.kernels,
+                    scratch,
+                    sides,
+                    unit.rows.len(),
+                    unit.panels,
+                    unit.ahead,
+                );
+                for (row, sums) in unit.rows.zip(sums.chunks_exact_mut(RANK + ROPE)) {
+                    sums[RANK..].copy_from_slice(&query.read(row)[NOPE..]);
+                    self.rotation.apply(pass, row, &mut sums[RANK..]);
+                    (pass.kernels.narrow)(sums, out.write(row));
+                }
+            }
+        });
+    }
+}
+
+/// Turns each head's `RANK` attended values into its `VALUE` outputs.
+pub struct Expand<const HEADS: usize, const RANK: usize, const VALUE: usize> {
+    input: Rows<u32>,
+    matrix: Packed,
+    out: Rows<u32>,
+}
+
+impl<const HEADS: usize, const RANK: usize, const VALUE: usize> Expand<HEADS, RANK, VALUE> {
+    /// Each head has `head_rows` rows of the matrix `name`, its value rows last.
+    pub fn load(
+        loader: &mut Loader,
+        name: &str,
+        format: Format,
+        head_rows: usize,
+        [input, out]: [At; 2],
+    ) -> Result<(), Error> {
+        let source = loader.source(name, HEADS * head_rows, RANK, format)?;
+        let cut = |at: usize| {
+            (&source, Cut::Rows { first: (at / VALUE + 1) * head_rows - VALUE + at % VALUE })
+        };
+        let cuts: Vec<_> = (0..HEADS * VALUE).step_by(PANEL).map(cut).collect();
+        let op = Self {
+            input: loader.words(input, HEADS * RANK)?,
+            matrix: loader.pack(&cuts, RANK, format)?,
+            out: loader.words(out, HEADS * VALUE)?,
+        };
+        loader.push(op, Need::multiply(RANK, VALUE, format, loader.element()));
+        Ok(())
+    }
+}
+
+impl<const HEADS: usize, const RANK: usize, const VALUE: usize> Op for Expand<HEADS, RANK, VALUE> {
+    fn run(&self, pass: &Pass) {
+        let precision = pass.kernels.precision;
+        each_head(pass, &self.matrix, HEADS, |mut scratch, head, unit| {
+            let left = self.input.columns(head, precision.words(RANK)).skip(unit.rows.start);
+            let out = self.out.columns(head, precision.words(VALUE));
+            let sums = scratch.take(unit.rows.len() * VALUE);
+            let sides = sides(left, Rows::over(sums, VALUE));
+            // SAFETY: these rows of this head are this item's, and `sums` was just taken.
+            unsafe {
+                self.matrix.multiply(
+                    pass.kernels,
+                    scratch,
+                    sides,
+                    unit.rows.len(),
+                    unit.panels,
+                    unit.ahead,
+                );
+                for (row, sums) in unit.rows.zip(sums.chunks_exact(VALUE)) {
+                    (pass.kernels.narrow)(sums, out.write(row));
+                }
+            }
+        });
+    }
+}
+
+/// All heads of a row against its selected keys, or against all of them. A segment is that many
+/// consecutive entries of the row's own list, gathered into strips for the attention kernel.
+pub struct LatentAttention<const HEADS: usize, const RANK: usize, const ROPE: usize> {
+    scale: f32,
+    query: Rows<u32>,
+    selection: Option<Rows<u32>>,
+    out: Rows<u32>,
+    plane: Arc<Plane>,
+}
+
+impl<const HEADS: usize, const RANK: usize, const ROPE: usize> LatentAttention<HEADS, RANK, ROPE> {
+    /// `selection` is its place and its width.
+    pub fn load(
+        loader: &mut Loader,
+        scale: f32,
+        selection: Option<(At, usize)>,
+        [query, out]: [At; 2],
+    ) -> Result<(), Error> {
+        let op = Self {
+            scale,
+            query: loader.words(query, HEADS * (RANK + ROPE))?,
+            selection: selection.map(|(at, top_k)| loader.value(at, top_k)).transpose()?,
+            out: loader.words(out, HEADS * RANK)?,
+            plane: loader.plane(0, 1, RANK + ROPE)?,
+        };
+        let need = Need::attend(HEADS, SEGMENT, RANK + ROPE, RANK, loader.element());
+        loader.push(op, need.and(Need::row(RANK + ROPE)));
+        Ok(())
+    }
+
+    fn attend(&self, pass: &Pass, mut scratch: Scratch, row: usize) {
+        let Place { span, position } = pass.places[row];
+        // SAFETY: the row is the calling item's.
+        let (queries, out) = unsafe { (self.query.read(row), self.out.write(row)) };
+        let Some(pages) = pass.pages(span) else { return out.fill(0) };
+        // SAFETY: as above.
+        let selected = self.selection.map(|selection| unsafe { selection.read(row) });
+        let count = selected.map_or(usize::MAX, <[u32]>::len).min(position + 1);
+
+        let precision = pass.kernels.precision;
+        let shapes = [
+            Strip::new(Form::Keys, RANK + ROPE, precision),
+            Strip::new(Form::Values, RANK, precision),
+        ];
+        let buffers = shapes.map(|shape| {
+            Rows::over(scratch.take::<u32>(SEGMENT * shape.words), STRIP * shape.words)
+        });
+        let (states, cached) = (scratch.take(HEADS * state(RANK)), scratch.take(shapes[0].words));
+        let tile = tile(&mut scratch, RANK);
+        for first in (0..count).step_by(SEGMENT) {
+            let visible = (count - first).min(SEGMENT);
+            let strips = visible.div_ceil(STRIP);
+            // SAFETY: no position is past the row's own, so the stamps cover it; and the buffers
+            // hold a segment of strips, of which the last is zeroed before it is partly filled.
+            unsafe {
+                buffers.iter().for_each(|buffer| buffer.write(strips - 1).fill(0));
+                for index in 0..visible {
+                    let at = selected
+                        .map_or(first + index, |list| list[first + index] as usize)
+                        .min(position);
+                    self.plane.strip.get(self.plane.strip_at(pages, 0, at), at % STRIP, cached);
+                    for (shape, buffer) in shapes.iter().zip(&buffers) {
+                        shape.put(buffer.at(index / STRIP, 0), index % STRIP, cached);
+                    }
+                }
+                let [keys, values] = buffers.map(|buffer| {
+                    Strips::collect((0..strips).map(|at| buffer.at(at, 0).cast_const()))
+                });
+                let job = Segment {
+                    queries,
+                    key_dim: RANK + ROPE,
+                    value_dim: RANK,
+                    visible,
+                    group: HEADS,
+                    keys: keys.all(),
+                    values: values.all(),
+                    ahead: &[],
+                    scale: self.scale,
+                    merge: first > 0,
+                };
+                (pass.kernels.attend)(&job, states, tile);
+            }
+        }
+        for (state, out) in
+            states.chunks_exact(state(RANK)).zip(out.chunks_exact_mut(shapes[1].words))
+        {
+            (pass.kernels.finish)(state, out);
+        }
+    }
+}
+
+impl<const HEADS: usize, const RANK: usize, const ROPE: usize> Op
+    for LatentAttention<HEADS, RANK, ROPE>
+{
+    fn run(&self, pass: &Pass) {
+        pass.verify(&self.plane);
+        pass.parallel(pass.rows.len(), |lane, item| {
+            self.attend(pass, lane.scratch, pass.rows.start + item)
+        });
+    }
+}

@@ -1,0 +1,159 @@
+//! Matmuls whose sums are kept, added to the residual stream, or gated.
+
+use plimsoll_capacity::cpu::{Format, Need, PANEL};
+
+use super::input::Left;
+use super::{Input, Op};
+use crate::kernels::Sides;
+use crate::loader::{Vector, row_cuts};
+use crate::memory::Rows;
+use crate::packed::{Packed, sides};
+use crate::pass::Pass;
+use crate::{At, Error, Loader};
+
+/// The matrices of one matmul, whose outputs lie side by side.
+#[derive(Clone, Copy, Debug)]
+pub struct Matrices {
+    pub format: Format,
+    /// Each one's name and outputs.
+    pub parts: &'static [(&'static str, usize)],
+    /// The same for their biases: all of them, or none.
+    pub biases: &'static [(&'static str, usize)],
+}
+
+impl Matrices {
+    /// Packs them one after the other, as `outputs` outputs in all.
+    pub(super) fn load(
+        &self,
+        loader: &mut Loader,
+        inputs: usize,
+        outputs: usize,
+    ) -> Result<(Packed, Option<Vector>), Error> {
+        let open = |&(name, rows)| loader.source(name, rows, inputs, self.format);
+        let sources = self.parts.iter().map(open).collect::<Result<Vec<_>, _>>()?;
+        let cuts: Vec<_> = sources.iter().flat_map(row_cuts).collect();
+        if cuts.len() != outputs.div_ceil(PANEL) {
+            return Err(Error::Plan("a matmul's outputs"));
+        }
+        let packed = loader.pack(&cuts, inputs, self.format)?;
+        let bias = (!self.biases.is_empty()).then(|| loader.vector(self.biases)).transpose()?;
+        Ok((packed, bias))
+    }
+}
+
+/// Packs a gate and an up projection with their panels alternating.
+pub(super) fn load_gated(
+    loader: &mut Loader,
+    names: [&str; 2],
+    format: Format,
+    inputs: usize,
+    width: usize,
+) -> Result<Packed, Error> {
+    let [gate, up] = names.map(|name| loader.source(name, width, inputs, format));
+    let (gate, up) = (gate?, up?);
+    let cuts: Vec<_> = row_cuts(&gate).zip(row_cuts(&up)).flat_map(<[_; 2]>::from).collect();
+    Ok(Packed { group: 2, ..loader.pack(&cuts, inputs, format)? })
+}
+
+/// `INPUTS` values to `OUTPUTS` f32 sums, which replace `out` or, with `ACCUMULATE`, are added to it.
+pub struct Linear<const INPUTS: usize, const OUTPUTS: usize, const ACCUMULATE: bool> {
+    left: Left,
+    matrix: Packed,
+    bias: Option<Vector>,
+    out: Rows<f32>,
+}
+
+impl<const INPUTS: usize, const OUTPUTS: usize, const ACCUMULATE: bool>
+    Linear<INPUTS, OUTPUTS, ACCUMULATE>
+{
+    pub fn load(
+        loader: &mut Loader,
+        input: Input,
+        matrices: Matrices,
+        out: At,
+    ) -> Result<(), Error> {
+        let (left, need) = input.load(loader, INPUTS)?;
+        let (matrix, bias) = matrices.load(loader, INPUTS, OUTPUTS)?;
+        let out = loader.value(out, OUTPUTS.next_multiple_of(PANEL))?;
+        let op = Self { left, matrix: loader.in_order(matrix), bias, out };
+        loader.push(op, need.and(Need::multiply(INPUTS, 0, matrices.format, loader.element())));
+        Ok(())
+    }
+}
+
+impl<const INPUTS: usize, const OUTPUTS: usize, const ACCUMULATE: bool> Op
+    for Linear<INPUTS, OUTPUTS, ACCUMULATE>
+{
+    fn run(&self, pass: &Pass) {
+        // SAFETY: once in this op.
+        let left = self.left.prepare(pass, &mut unsafe { pass.shared() });
+        self.matrix.each_unit(pass, pass.rows.clone(), |scratch, unit| {
+            let (first, width) = (unit.panels.start * PANEL, unit.panels.len() * PANEL);
+            let out = Rows { start: self.out.at(unit.rows.start, first), width, ..self.out };
+            let sides = Sides { accumulate: ACCUMULATE, ..sides(left.skip(unit.rows.start), out) };
+            // SAFETY: these rows of these columns are this item's.
+            unsafe {
+                self.matrix.multiply(
+                    pass.kernels,
+                    scratch,
+                    sides,
+                    unit.rows.len(),
+                    unit.panels,
+                    unit.ahead,
+                );
+                if let Some(bias) = &self.bias {
+                    for row in 0..unit.rows.len() {
+                        (pass.kernels.add_scaled)(out.write(row), &bias.values()[first..], 1.0);
+                    }
+                }
+            }
+        });
+    }
+}
+
+/// `silu(gate) * up`, from `INPUTS` values to `WIDTH` at the precision.
+pub struct SwiGlu<const INPUTS: usize, const WIDTH: usize> {
+    left: Left,
+    matrix: Packed,
+    out: Rows<u32>,
+}
+
+impl<const INPUTS: usize, const WIDTH: usize> SwiGlu<INPUTS, WIDTH> {
+    pub fn load(
+        loader: &mut Loader,
+        input: Input,
+        names: [&str; 2],
+        format: Format,
+        out: At,
+    ) -> Result<(), Error> {
+        let (left, need) = input.load(loader, INPUTS)?;
+        let matrix = load_gated(loader, names, format, INPUTS, WIDTH)?;
+        let op = Self { left, matrix: loader.in_order(matrix), out: loader.words(out, WIDTH)? };
+        loader.push(op, need.and(Need::multiply(INPUTS, 2 * PANEL, format, loader.element())));
+        Ok(())
+    }
+}
+
+impl<const INPUTS: usize, const WIDTH: usize> Op for SwiGlu<INPUTS, WIDTH> {
+    fn run(&self, pass: &Pass) {
+        // SAFETY: once in this op.
+        let left = self.left.prepare(pass, &mut unsafe { pass.shared() });
+        self.matrix.each_unit(pass, pass.rows.clone(), |mut scratch, unit| {
+            let sums = scratch.take(unit.rows.len() * 2 * PANEL);
+            let sides = sides(left.skip(unit.rows.start), Rows::over(sums, 2 * PANEL));
+            let column = pass.kernels.precision.words(unit.panels.start / 2 * PANEL);
+            // SAFETY: `sums` holds two panels a row, and these rows of these columns are this item's.
+            unsafe {
+                self.matrix.multiply(
+                    pass.kernels,
+                    scratch,
+                    sides,
+                    unit.rows.len(),
+                    unit.panels,
+                    unit.ahead,
+                );
+                (pass.kernels.swiglu)(sums, self.out.at(unit.rows.start, column), self.out.stride);
+            }
+        });
+    }
+}

@@ -1,0 +1,209 @@
+//! Turns a checkpoint's matrices into panels, at load.
+
+use std::array::from_fn;
+
+use half::bf16;
+use plimsoll_capacity::cpu::{Format, PANEL};
+use plimsoll_checkpoint::{FP8_BLOCK, Fp8Matrix, Matrix, Weights};
+
+use crate::{Error, Precision};
+
+/// A matrix in the checkpoint.
+pub struct Source<'a> {
+    name: String,
+    rows: usize,
+    columns: usize,
+    values: Values<'a>,
+}
+
+enum Values<'a> {
+    Float(Matrix<'a>),
+    Fp8(Fp8Matrix<'a>),
+}
+
+/// The part of a source that makes one panel.
+#[derive(Clone, Copy)]
+pub enum Cut {
+    /// The 32 outputs are the rows from `first`; those past the last row are zero.
+    Rows { first: usize },
+    /// The 32 outputs are the columns from `first`, and the inputs the rows from `top`.
+    Columns { first: usize, top: usize },
+}
+
+impl<'a> Source<'a> {
+    pub fn open(
+        weights: &'a Weights,
+        name: String,
+        rows: usize,
+        columns: usize,
+        format: Format,
+    ) -> Result<Self, Error> {
+        let values = match format {
+            Format::Fp8 => Values::Fp8(weights.fp8_matrix(&name, rows, columns)?),
+            Format::Plain | Format::Int8 => Values::Float(weights.matrix(&name, rows, columns)?),
+        };
+        Ok(Source { name, rows, columns, values })
+    }
+
+    pub fn panels(&self) -> usize {
+        self.rows.div_ceil(PANEL)
+    }
+
+    /// Fills `panel`, which has `inputs` inputs.
+    pub fn pack(
+        &self,
+        cut: Cut,
+        inputs: usize,
+        format: Format,
+        precision: Precision,
+        panel: &mut [u8],
+    ) -> Result<(), Error> {
+        let finite = match &self.values {
+            Values::Fp8(matrix) => self.pack_fp8(matrix, cut, inputs, panel),
+            Values::Float(matrix) if format == Format::Int8 => {
+                quantise(&self.gather(cut, inputs, |row, out| matrix.read_f32(row, out)), panel)
+            }
+            Values::Float(matrix) if precision == Precision::Bf16 => {
+                let values = self.gather(cut, inputs, |row, out| matrix.read_bf16(row, out));
+                let word = |&[even, odd]: &[u16; 2]| {
+                    (u32::from(even) | u32::from(odd) << 16).to_ne_bytes()
+                };
+                transpose(values.as_chunks().0, panel, word);
+                true
+            }
+            Values::Float(matrix) => {
+                let values = self.gather(cut, inputs, |row, out| matrix.read_f32(row, out));
+                transpose(&values, panel, |value| value.to_ne_bytes());
+                true
+            }
+        };
+        if finite { Ok(()) } else { Err(Error::NotFinite(self.name.clone())) }
+    }
+
+    /// Lets the checkpoint's pages for these rows leave the resident set.
+    pub fn release(&self, rows: std::ops::Range<usize>) {
+        if let Values::Float(matrix) = &self.values {
+            matrix.release(rows.start..rows.end.min(self.rows));
+        }
+    }
+
+    /// The cut as `[32 outputs][inputs]`.
+    fn gather<T: Copy + Default>(
+        &self,
+        cut: Cut,
+        inputs: usize,
+        read: impl Fn(usize, &mut [T]),
+    ) -> Vec<T> {
+        let mut values = vec![T::default(); PANEL * inputs];
+        match cut {
+            Cut::Rows { first } => {
+                for (row, out) in (first..self.rows).zip(values.chunks_exact_mut(inputs)) {
+                    read(row, out);
+                }
+            }
+            Cut::Columns { first, top } => {
+                let mut row = vec![T::default(); self.columns];
+                for input in 0..inputs {
+                    read(top + input, &mut row);
+                    for (output, &value) in row[first..first + PANEL].iter().enumerate() {
+                        values[output * inputs + input] = value;
+                    }
+                }
+            }
+        }
+        values
+    }
+
+    /// A block of a panel lies inside one of the checkpoint's, since 32 divides 128.
+    fn pack_fp8(&self, matrix: &Fp8Matrix, cut: Cut, inputs: usize, panel: &mut [u8]) -> bool {
+        let read = |row: usize, out: &mut [u8]| {
+            out.copy_from_slice(&matrix.bytes()[row * self.columns..][..self.columns])
+        };
+        let values = self.gather(cut, inputs, read);
+        for (index, block) in panel.chunks_exact_mut(Format::Fp8.block(0)).enumerate() {
+            let (row, column) = match cut {
+                Cut::Rows { first } => (first, index * PANEL),
+                Cut::Columns { first, top } => (top + index * PANEL, first),
+            };
+            let scale = matrix.scales()
+                [row / FP8_BLOCK * self.columns.div_ceil(FP8_BLOCK) + column / FP8_BLOCK];
+            let (header, bytes) = block.split_at_mut(size_of::<f32>());
+            header.copy_from_slice(&scale.to_ne_bytes());
+            for (at, byte) in bytes.iter_mut().enumerate() {
+                *byte = values[at % PANEL * inputs + index * PANEL + at / PANEL];
+            }
+        }
+        // The kernels would read e4m3's NaN as 480.
+        !values.iter().any(|byte| byte & 0x7F == 0x7F)
+    }
+}
+
+/// `[32][depth]` to `[depth][32]` words.
+fn transpose<T>(values: &[T], panel: &mut [u8], word: impl Fn(&T) -> [u8; 4]) {
+    let depth = values.len() / PANEL;
+    for (k, words) in panel.as_chunks_mut::<4>().0.chunks_exact_mut(PANEL).enumerate() {
+        for (slot, value) in words.iter_mut().zip(values[k..].iter().step_by(depth)) {
+            *slot = word(value);
+        }
+    }
+}
+
+/// Gives each output's 32 inputs in a block one scale, their largest magnitude over 127. Returns
+/// whether all of `values`, `[32 outputs][inputs]`, are finite.
+pub fn quantise(values: &[f32], panel: &mut [u8]) -> bool {
+    /// Adding this leaves the nearest integer in an f32's lowest bits.
+    const ROUNDER: f32 = (3 << 22) as f32;
+    let inputs = values.len() / PANEL;
+    let mut finite = true;
+    for (index, block) in panel.chunks_exact_mut(Format::Int8.block(0)).enumerate() {
+        let (scales, bytes) = block.split_at_mut(2 * PANEL);
+        for (output, slot) in scales.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+            let group = &values[output * inputs + index * PANEL..][..PANEL];
+            // As integers, the magnitudes of infinities and NaNs are the largest.
+            let largest =
+                f32::from_bits(group.iter().map(|value| value.abs().to_bits()).fold(0, u32::max));
+            finite &= largest.is_finite();
+            let scale = bf16::from_f32(largest / 127.0);
+            *slot = scale.to_ne_bytes();
+            let inverse = if scale.is_normal() { scale.to_f32().recip() } else { 0.0 };
+            for (input, value) in group.iter().enumerate() {
+                bytes[input * PANEL + output] =
+                    ((value * inverse).clamp(-127.0, 127.0) + ROUNDER).to_bits() as u8;
+            }
+        }
+    }
+    finite
+}
+
+/// One output's weights, as the kernels see them but for the rounding of quantised ones.
+pub fn read_output(
+    panel: &[u8],
+    format: Format,
+    precision: Precision,
+    output: usize,
+    out: &mut [f32],
+) {
+    let half = |bytes: &[u8], at: usize| bf16::from_ne_bytes(bytes.as_chunks().0[at]).to_f32();
+    let full = |bytes: &[u8], at: usize| f32::from_ne_bytes(bytes.as_chunks().0[at]);
+    let blocks = panel.chunks_exact(format.block(precision.bytes()));
+    for (block, out) in blocks.zip(out.as_chunks_mut::<PANEL>().0) {
+        let byte = |input: usize| block[block.len() - PANEL * PANEL + input * PANEL + output];
+        *out = match (format, precision) {
+            (Format::Plain, Precision::Bf16) => {
+                from_fn(|i| half(block, (i / 2 * PANEL + output) * 2 + i % 2))
+            }
+            (Format::Plain, Precision::F32) => from_fn(|i| full(block, i * PANEL + output)),
+            (Format::Int8, _) => {
+                from_fn(|i| f32::from(byte(i).cast_signed()) * half(block, output))
+            }
+            (Format::Fp8, _) => from_fn(|i| e4m3(byte(i)) * full(block, 0)),
+        };
+    }
+}
+
+fn e4m3(byte: u8) -> f32 {
+    let (exponent, fraction) = (i32::from(byte >> 3 & 15), f32::from(byte & 7) / 8.0);
+    let magnitude =
+        if exponent == 0 { fraction / 64.0 } else { (1.0 + fraction) * 2f32.powi(exponent - 7) };
+    if byte & 0x80 == 0 { magnitude } else { -magnitude }
+}

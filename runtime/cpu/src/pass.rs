@@ -1,0 +1,152 @@
+//! One step, as the ops see it.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use plimsoll_capacity::cpu::{Need, STRIP};
+use plimsoll_engine::step::{PageRef, Step};
+
+use crate::cache::Plane;
+use crate::kernels::Kernels;
+use crate::memory::{Region, Scratch};
+use crate::packed::Packed;
+use crate::threads::Threads;
+
+/// What every step runs on.
+pub struct Machine {
+    pub(crate) kernels: Kernels,
+    pub(crate) threads: Threads,
+    pub(crate) need: Need,
+    /// The shared scratch, then each thread's lane.
+    pub(crate) scratch: Region,
+    /// The matrices that every step reads, in that order, so that each can prefetch the next.
+    pub(crate) matrices: Vec<Packed>,
+}
+
+/// A row's sequence and its position there.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub span: usize,
+    pub position: usize,
+}
+
+/// Consecutive rows of one sequence whose positions lie in one strip.
+#[derive(Clone, Copy)]
+pub struct Block {
+    pub row: usize,
+    pub rows: usize,
+    pub place: Place,
+}
+
+/// A step that has been validated against the backend's limits, and the rows still being computed.
+pub struct Pass<'a> {
+    pub(crate) machine: &'a Machine,
+    pub(crate) kernels: &'a Kernels,
+    pub(crate) step: &'a Step,
+    pub(crate) rows: Range<usize>,
+    /// One for each row of the step.
+    pub(crate) places: &'a [Place],
+    /// They cover `rows`.
+    pub(crate) blocks: &'a [Block],
+    /// For each span, whether a stamp has failed. Its pages are then neither read nor written.
+    pub(crate) bad: &'a [AtomicBool],
+}
+
+/// A thread's index and its own scratch.
+pub struct Lane<'a> {
+    pub thread: usize,
+    pub scratch: Scratch<'a>,
+}
+
+/// The rows that one item of a cheap row-by-row job takes.
+const ROWS_AN_ITEM: usize = 4;
+
+/// Cuts `rows` into blocks.
+pub fn cut_blocks(places: &[Place], rows: Range<usize>, blocks: &mut Vec<Block>) {
+    blocks.clear();
+    for (row, &place) in rows.clone().zip(&places[rows]) {
+        match blocks.last_mut() {
+            Some(last) if last.place.span == place.span && place.position % STRIP != 0 => {
+                last.rows += 1
+            }
+            _ => blocks.push(Block { row, rows: 1, place }),
+        }
+    }
+}
+
+impl Pass<'_> {
+    /// Runs `job` for each of `items`, on all threads.
+    #[inline]
+    pub(crate) fn parallel(&self, items: usize, job: impl Fn(Lane, usize) + Sync) {
+        let Machine { threads, need, scratch, .. } = self.machine;
+        threads.run(items, &|thread, item| {
+            // SAFETY: no two running items have the same thread, and lanes lie after the shared part.
+            let scratch = unsafe { scratch.part(need.shared + thread * need.lane, need.lane) };
+            job(Lane { thread, scratch }, item);
+        });
+    }
+
+    /// Runs `job` for each of `rows`, a few at a time.
+    #[inline]
+    pub(crate) fn each_row(&self, rows: Range<usize>, job: impl Fn(Scratch, usize) + Sync) {
+        self.parallel(rows.len().div_ceil(ROWS_AN_ITEM), |mut lane, item| {
+            for row in rows.clone().skip(item * ROWS_AN_ITEM).take(ROWS_AN_ITEM) {
+                job(lane.scratch.borrow(), row);
+            }
+        });
+    }
+
+    /// The scratch that all threads share.
+    ///
+    /// # Safety
+    /// An op calls it at most once, and drops what it takes before it returns.
+    pub(crate) unsafe fn shared(&self) -> Scratch<'_> {
+        // SAFETY: ops run one at a time.
+        unsafe { self.machine.scratch.part(0, self.machine.need.shared) }
+    }
+
+    fn table(&self, span: usize) -> &[PageRef] {
+        let pages = &self.step.spans[span].pages;
+        &self.step.pages[pages.start as usize..pages.end as usize]
+    }
+
+    /// The span's page table, unless one of its stamps has failed.
+    #[inline]
+    pub(crate) fn pages(&self, span: usize) -> Option<&[PageRef]> {
+        (!self.bad[span].load(Relaxed)).then(|| self.table(span))
+    }
+
+    /// Stamps this step's rows in `plane`, before they are written.
+    pub(crate) fn claim(&self, plane: &Plane) {
+        self.check(|pages, positions| plane.claim(pages, positions));
+    }
+
+    /// Checks the stamps of every row up to this step's last in `plane`, before any is read.
+    pub(crate) fn verify(&self, plane: &Plane) {
+        self.check(|pages, positions| plane.holds(pages, positions.end));
+    }
+
+    fn check(&self, passes: impl Fn(&[PageRef], Range<usize>) -> bool) {
+        for (index, span) in self.step.spans.iter().enumerate() {
+            let positions = span.position as usize..span.position as usize + span.rows.len();
+            if self.pages(index).is_some_and(|pages| !passes(pages, positions)) {
+                self.bad[index].store(true, Relaxed);
+            }
+        }
+    }
+
+    /// Writes one head of `row` to `plane`, unless the row's span has failed.
+    ///
+    /// # Safety
+    /// The rows have been claimed, the head exists, and nothing else uses that token meanwhile.
+    #[inline]
+    pub(crate) unsafe fn store(&self, plane: &Plane, row: usize, head: usize, words: &[u32]) {
+        let Place { span, position } = self.places[row];
+        if let Some(pages) = self.pages(span) {
+            // SAFETY: the step's pages exist; the rest is the caller's contract.
+            unsafe {
+                plane.strip.put(plane.strip_at(pages, head, position), position % STRIP, words)
+            };
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! Runs every kernel beside its plain twin, at awkward sizes.
+
+mod rig;
+mod twins;
+
+use plimsoll_capacity::cpu::{self, Format, Need, PANEL, SEGMENT, STRIP, TILE_ROWS, state};
+use plimsoll_checkpoint::Weights;
+use plimsoll_engine::backend::{Check, Depth};
+use plimsoll_engine::sampling;
+use plimsoll_engine::step::{Adjustment, Draw, Pick, Sample, Sampled, Step};
+use rig::{EXACT, Rig};
+
+use crate::cache::{Form, Strip};
+use crate::kernels::{Kernels, Segment};
+use crate::memory::{Region, Rows};
+use crate::pack::{self, Cut, Source};
+use crate::packed::{Packed, sides};
+use crate::{Error, Pairing, Precision, sampler};
+
+pub fn run(kernels: &Kernels, depth: Depth) -> Result<Vec<Check>, Error> {
+    let (sizes, lengths): (&[usize], &[usize]) = match depth {
+        Depth::StartUp => (&[96], &[SEGMENT + 17]),
+        Depth::Full => (&[32, 64, 96, 160, 576], &[1, 15, 16, 17, SEGMENT, SEGMENT + 1, 783]),
+    };
+    let mut rig = Rig::new(kernels);
+    for &size in sizes {
+        for format in [Format::Plain, Format::Fp8, Format::Int8] {
+            if (format, kernels.precision) != (Format::Int8, Precision::F32) {
+                matmul(&mut rig, format, size)?;
+            }
+        }
+        rows(&mut rig, size);
+        lengths.iter().for_each(|&length| attention(&mut rig, size, size.min(128), length));
+    }
+    for &vocab in lengths {
+        sampler(&mut rig, vocab, if depth == Depth::Full { 300 } else { 12 })?;
+    }
+    Ok(rig.checks)
+}
+
+fn matmul(rig: &mut Rig, format: Format, inputs: usize) -> Result<(), Error> {
+    const PANELS: usize = 3;
+    const OUTPUTS: usize = PANELS * PANEL;
+    const ROWS: usize = 17;
+    let (kernels, precision) = (rig.kernels, rig.kernels.precision);
+    let checkpoint = Weights::random(7);
+    let source = Source::open(&checkpoint, "selftest.weight".into(), OUTPUTS, inputs, format)?;
+    let size = format.panel(inputs, precision.bytes());
+    let region = Region::new("the self-test", PANELS * size)?;
+    let panels = Rows { start: region.start(), stride: size, width: size };
+    let mut weights = vec![0.0; OUTPUTS * inputs];
+    for (index, weights) in weights.chunks_mut(PANEL * inputs).enumerate() {
+        // SAFETY: the region holds that many panels.
+        let panel = unsafe { panels.write(index) };
+        source.pack(Cut::Rows { first: index * PANEL }, inputs, format, precision, panel)?;
+        for (output, row) in weights.chunks_mut(inputs).enumerate() {
+            pack::read_output(panel, format, precision, output, row);
+        }
+    }
+    let matrix = Packed { panels, count: PANELS, inputs, format, group: 1, order: None };
+    let lane =
+        Region::new("the self-test", Need::multiply(inputs, 0, format, precision.bytes()).lane)?;
+    let (left, mut words) = rig.operand(ROWS * inputs, 1.0);
+    let mut product = |rows: usize| {
+        let mut out = vec![f32::NAN; rows * OUTPUTS];
+        let sides =
+            sides(Rows::over(&mut words, precision.words(inputs)), Rows::over(&mut out, OUTPUTS));
+        // SAFETY: both sides have these sizes, and the lane is this call's.
+        unsafe {
+            matrix.multiply(
+                kernels,
+                lane.part(0, lane.bytes()),
+                sides,
+                rows,
+                0..PANELS,
+                matrix.ahead(0..1),
+            )
+        };
+        out
+    };
+    let (all, name) = (product(ROWS), format!("matmul ({format:?})").to_lowercase());
+    let wanted = twins::products(&left, &rig.values(&rig.words(&weights)), inputs);
+    rig.compare(&name, &all, &wanted, EXACT);
+    for rows in 1..=TILE_ROWS + 1 {
+        rig.same(&format!("{name}, in any batch"), &product(rows), &all[..rows * OUTPUTS]);
+    }
+    Ok(())
+}
+
+fn rows(rig: &mut Rig, width: usize) {
+    let kernels = rig.kernels;
+    let [row, other] = [(); 2].map(|()| rig.random(width, 4.0));
+    let changed = |change: &dyn Fn(&mut [f32])| {
+        let mut copy = row.clone();
+        change(&mut copy);
+        copy
+    };
+    let normalised = changed(&|row| (kernels.normalise)(row, &other, 0.25));
+    rig.compare("normalise", &normalised, &twins::normalise(&row, &other, 0.25), EXACT);
+    for pairing in [Pairing::Halves, Pairing::Neighbours] {
+        let angles = &other[..width.min(64)];
+        let turned = changed(&|row| (kernels.rotate)(row, angles, pairing));
+        rig.compare("rotate", &turned, &twins::rotate(&row, angles, pairing), EXACT);
+    }
+    let added = changed(&|row| (kernels.add_scaled)(row, &other, -0.3));
+    rig.compare("add", &added, &twins::add(&row, &other, -0.3, |value| value), EXACT);
+    let added = changed(&|row| (kernels.add_positive)(row, &other, -0.3));
+    rig.compare("add", &added, &twins::add(&row, &other, -0.3, |value| value.max(0.0)), EXACT);
+
+    let mut words = vec![0; kernels.precision.words(width)];
+    (kernels.narrow)(&row, &mut words);
+    rig.same("narrow", &rig.values(&words), &rig.values(&rig.words(&row)));
+    for size in [3.0, 300.0] {
+        let (sums, out) =
+            (rig.random(2 * PANEL, size), &mut words[..kernels.precision.words(PANEL)]);
+        // SAFETY: one row, for which `out` has room.
+        unsafe { (kernels.swiglu)(&sums, out.as_mut_ptr(), 0) };
+        let wanted = twins::swiglu(&sums[..PANEL], &sums[PANEL..]);
+        rig.compare("swiglu", &rig.values(out), &wanted, rig.rounded());
+    }
+}
+
+/// The last few positions of a sequence of `length`, together and then each alone.
+fn attention(rig: &mut Rig, key_dim: usize, value_dim: usize, length: usize) {
+    const GROUP: usize = 3;
+    let (kernels, precision, scale) =
+        (rig.kernels, rig.kernels.precision, (key_dim as f32).sqrt().recip());
+    let mut strips = |form: Form, dim: usize| {
+        let (shape, (values, words)) =
+            (Strip::new(form, dim, precision), rig.operand(length * dim, 2.0));
+        let mut memory = vec![0; length.next_multiple_of(STRIP) * shape.words];
+        let rows = Rows::over(&mut memory, STRIP * shape.words);
+        for (token, row) in words.chunks(shape.words).enumerate() {
+            // SAFETY: the memory holds every token's strip.
+            unsafe { shape.put(rows.at(token / STRIP, 0), token % STRIP, row) };
+        }
+        let strips: Vec<_> =
+            (0..length.div_ceil(STRIP)).map(|strip| rows.at(strip, 0).cast_const()).collect();
+        (values, strips, memory)
+    };
+    let (keys, key_strips, _key_memory) = strips(Form::Keys, key_dim);
+    let (values, value_strips, _value_memory) = strips(Form::Values, value_dim);
+    let first = (length - 1) / STRIP * STRIP;
+    let (queries, words) = rig.operand((length - first) * GROUP * key_dim, 2.0);
+    let attend = |queries: &[u32], position: usize| {
+        let rows = queries.len() / precision.words(key_dim);
+        let mut states = vec![f32::NAN; rows * state(value_dim)];
+        let mut tile = vec![f32::NAN; TILE_ROWS * (2 * SEGMENT + state(value_dim))];
+        for (segment, (keys, values)) in
+            key_strips.chunks(SEGMENT / STRIP).zip(value_strips.chunks(SEGMENT / STRIP)).enumerate()
+        {
+            let (visible, merge) = (position + 1 - segment * SEGMENT, segment > 0);
+            let job = Segment {
+                queries,
+                key_dim,
+                value_dim,
+                visible,
+                group: GROUP,
+                keys,
+                values,
+                ahead: keys,
+                scale,
+                merge,
+            };
+            // SAFETY: the strips are whole, and their memory is still alive.
+            unsafe { (kernels.attend)(&job, &mut states, &mut tile) };
+        }
+        let mut out = vec![0; rows * precision.words(value_dim)];
+        for (state, out) in
+            states.chunks(state(value_dim)).zip(out.chunks_mut(precision.words(value_dim)))
+        {
+            (kernels.finish)(state, out);
+        }
+        out
+    };
+    let together = rig.values(&attend(&words, first));
+    let twin = |(row, query): (usize, &[f32])| {
+        twins::attention(
+            query,
+            &keys[..(first + row / GROUP + 1) * key_dim],
+            &values,
+            value_dim,
+            scale,
+        )
+    };
+    let wanted: Vec<_> = queries.chunks(key_dim).enumerate().flat_map(twin).collect();
+    rig.compare("attention", &together, &wanted, rig.rounded());
+    let alone = (first..).zip(words.chunks(GROUP * precision.words(key_dim)));
+    let alone: Vec<_> = alone.flat_map(|(position, queries)| attend(queries, position)).collect();
+    rig.same("attention, in any batch", &rig.values(&alone), &together);
+
+    let seen = length.min(SEGMENT);
+    let mut scores = vec![f32::NAN; queries.len() / key_dim * SEGMENT];
+    // SAFETY: as above.
+    unsafe { (kernels.score)(&words, key_dim, &key_strips[..seen.div_ceil(STRIP)], &mut scores) };
+    let scores: Vec<_> = scores.chunks(SEGMENT).flat_map(|row| &row[..seen]).copied().collect();
+    rig.compare(
+        "score",
+        &scores,
+        &twins::products(&queries, &keys[..seen * key_dim], key_dim),
+        EXACT,
+    );
+}
+
+fn sampler(rig: &mut Rig, vocab: usize, rounds: u32) -> Result<(), Error> {
+    let scratch = Region::new("the self-test", cpu::sampling(1, vocab))?;
+    for round in 0..rounds {
+        // Logits in quarters have ties.
+        let mut logits: Vec<_> =
+            rig.random(vocab, 24.0).iter().map(|logit| logit.round() / 4.0).collect();
+        logits[0] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY]
+            .get(round as usize % 50)
+            .map_or(logits[0], |&odd| odd);
+        let mut choose = |options: &[f32]| options[rig.bits() as usize % options.len()];
+        let (temperature, top_k) =
+            (choose(&[1e-30, 0.3, 1.0, 2.0]), choose(&[0.0, 0.0, 1.0, 17.0, 1e6]) as u32);
+        let (top_p, min_p) =
+            (choose(&[1.0, 1.0, 0.0, 0.437, 0.951]), choose(&[0.0, 0.0, 0.07, 1.0]));
+        let draw = Pick::Draw(Draw { temperature, top_k, top_p, min_p, uniform: rig.bits() });
+        let adjustment =
+            |token| Adjustment { token, repetition: 1.3, add: token as f32 % 3.0 - 1.0 };
+        let step = Step {
+            adjustments: (0..vocab as u32).step_by(5).map(adjustment).collect(),
+            masks: (0..vocab.div_ceil(32)).map(|_| rig.bits()).collect(),
+            ..Step::default()
+        };
+        let sample = Sample {
+            row: 0,
+            span: 0,
+            pick: [draw, draw, Pick::Greedy, draw, Pick::Given(round % vocab as u32)]
+                [round as usize % 5],
+            adjustments: 0..if round % 2 == 0 { 0 } else { step.adjustments.len() as u32 },
+            mask: (round % 3 == 0).then_some(0),
+            logprobs: logits[0].is_finite().then_some((round % 21) as u8),
+        };
+        let wanted = sampling::plain(&logits, &sample, &step);
+        logits.resize(vocab.next_multiple_of(PANEL), f32::NAN);
+        // SAFETY: the scratch is this call's.
+        let got = sampler::sample(rig.kernels, &mut logits, vocab, &sample, &step, unsafe {
+            scratch.part(0, scratch.bytes())
+        });
+        let tokens = |sampled: &Sampled| -> Vec<f32> {
+            let chosen = sampled.token.map_or(-1.0, |token| token as f32);
+            sampled.top.iter().map(|top| top.0 as f32).chain([chosen]).collect()
+        };
+        rig.same("sampled tokens", &tokens(&got), &tokens(&wanted));
+        let scores = |sampled: &Sampled| {
+            sampled.top.map(|top| top.1).into_iter().chain([sampled.logprob, 1.0])
+        };
+        let wanted: Vec<_> = scores(&wanted).map(f64::from).collect();
+        rig.compare("log-probabilities", &scores(&got).collect::<Vec<_>>(), &wanted, EXACT);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn every_instruction_set_agrees_with_the_plain_twins() {
+        for precision in [Precision::Bf16, Precision::F32] {
+            let available = Kernels::available(precision);
+            for isa in ["avx512", "avx2"]
+                .iter()
+                .filter(|isa| available.iter().all(|kernels| kernels.isa != **isa))
+            {
+                // Not `eprintln!`, which the test runner would hide.
+                writeln!(std::io::stderr(), "SKIPPED: this processor cannot run the {isa} kernels")
+                    .unwrap();
+            }
+            for kernels in available {
+                let mut checks = run(&kernels, Depth::Full).unwrap();
+                checks.extend(run(&kernels, Depth::StartUp).unwrap());
+                checks.retain(|check| !check.passed());
+                assert!(checks.is_empty(), "{} at {precision:?}: {checks:#?}", kernels.isa);
+            }
+        }
+    }
+
+    #[test]
+    fn a_wrong_kernel_fails_its_check() {
+        let wrong = Kernels {
+            normalise: |row, _, _| row[0] = f32::NAN,
+            ..Kernels::available(Precision::Bf16)[0]
+        };
+        let failed =
+            run(&wrong, Depth::StartUp).unwrap().into_iter().filter(|check| !check.passed());
+        assert_eq!(failed.map(|check| check.kernel).collect::<Vec<_>>(), ["normalise"]);
+    }
+}
