@@ -1,0 +1,103 @@
+//! Carries events from the engine's thread to a request's task.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use plimsoll_engine::{Event, Sink};
+use tokio::sync::Notify;
+
+use crate::api::limits;
+use crate::state::{Outcome, Recorder};
+
+/// The events that gather before a task that is in no hurry is woken.
+const BATCH: usize = 1_024;
+
+/// How soon the task needs each event. Waking it takes a core from the engine.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pace {
+    /// At once, and only as fast as the client reads, so the backlog is limited.
+    Streamed,
+    /// At once, because a token may end the reply.
+    EveryToken,
+    /// When a sequence ends.
+    Batched,
+}
+
+pub(super) struct Inbox(Arc<Shared>);
+
+struct Shared {
+    pace: Pace,
+    mail: Mutex<Mail>,
+    arrived: Notify,
+}
+
+struct Mail {
+    events: VecDeque<(usize, Event)>,
+    /// It is here so that tokens are timed as they are made, not when the task wakes. `None` once
+    /// the request is over.
+    recorder: Option<Recorder>,
+}
+
+impl Shared {
+    fn mail(&self) -> MutexGuard<'_, Mail> {
+        self.mail.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn deliver(&self, index: usize, event: Event) -> bool {
+        let mut mail = self.mail();
+        let ends = matches!(event, Event::Ended(_));
+        let behind = self.pace == Pace::Streamed && mail.events.len() >= limits::UNREAD_TOKENS;
+        let Some(recorder) = &mut mail.recorder else { return false };
+        match &event {
+            Event::Token(_) => recorder.token(index),
+            Event::Ended(ended) => recorder.ended(ended),
+            Event::Started | Event::Scored(_) => {}
+        }
+        // Refused events are still kept, so that a reply never has a gap. Few follow a refusal.
+        mail.events.push_back((index, event));
+        let wake = ends || self.pace != Pace::Batched || mail.events.len() >= BATCH;
+        drop(mail);
+        if wake {
+            self.arrived.notify_one();
+        }
+        !behind
+    }
+}
+
+impl Inbox {
+    pub fn new(recorder: Recorder, pace: Pace) -> Inbox {
+        let mail = Mutex::new(Mail { events: VecDeque::new(), recorder: Some(recorder) });
+        Inbox(Arc::new(Shared { pace, mail, arrived: Notify::new() }))
+    }
+
+    /// The engine's end.
+    pub fn sink(&self) -> impl Sink + 'static {
+        let shared = self.0.clone();
+        move |index, event| shared.deliver(index, event)
+    }
+
+    /// Waits for events, and swaps them into `empty`.
+    pub async fn receive(&self, empty: &mut VecDeque<(usize, Event)>) {
+        while empty.is_empty() {
+            self.0.arrived.notified().await;
+            std::mem::swap(&mut self.0.mail().events, empty);
+        }
+    }
+
+    /// Records the request's end. That may write a file, so the engine's lock is not held.
+    pub fn finish(&self, outcome: Outcome, cached_tokens: usize) {
+        let recorder = self.0.mail().recorder.take();
+        if let Some(mut recorder) = recorder {
+            recorder.cached(cached_tokens);
+            recorder.finish(outcome);
+        }
+    }
+}
+
+impl Drop for Inbox {
+    /// An unfinished recorder records a cancellation: here, and not on the engine's thread.
+    fn drop(&mut self) {
+        let recorder = self.0.mail().recorder.take();
+        drop(recorder);
+    }
+}

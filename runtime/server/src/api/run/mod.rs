@@ -1,0 +1,196 @@
+//! A job on the engine. Dropping its [`Run`] cancels it, which is how a client's leaving does.
+
+mod choice;
+mod inbox;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use plimsoll_engine::{Constraint, Event, Finish, Request, Sampling, Submitted};
+use plimsoll_text::{Grammar, Text};
+use serde_json::Value;
+
+use super::error::ApiError;
+use super::limits;
+use super::request::{Job, Prompt};
+use crate::state::{Caller, Outcome, State};
+use choice::Choice;
+use inbox::{Inbox, Pace};
+
+pub(super) use choice::{Part, Reason, Score};
+
+/// The tokens that a request used.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Usage {
+    pub prompt: usize,
+    pub cached: usize,
+    pub completion: usize,
+}
+
+/// An admitted job, and its choices so far.
+pub(super) struct Run {
+    text: Arc<Text>,
+    submitted: Submitted,
+    inbox: Inbox,
+    events: VecDeque<(usize, Event)>,
+    choices: Vec<Choice>,
+    /// The choices of each prompt, and the sequences that the engine has not ended.
+    n: usize,
+    running: usize,
+    pub usage: Usage,
+}
+
+/// Records the job's admission, and hands it to the engine.
+pub(super) fn start(state: &State, caller: &Caller, job: &Job) -> Result<Run, ApiError> {
+    let usage = Usage { prompt: job.prompt_tokens(), ..Usage::default() };
+    let recorder = state.record(caller, usage.prompt);
+    let recorder = recorder.map_err(|error| ApiError::unavailable("unavailable", error))?;
+    let pace = match job.options.stream {
+        true => Pace::Streamed,
+        false if job.single_call || !job.options.stops.is_empty() => Pace::EveryToken,
+        false => Pace::Batched,
+    };
+    let inbox = Inbox::new(recorder, pace);
+    let submitted = submit(state, caller, job, job.options.kv_transfer_params.as_ref(), &inbox);
+    let submitted = submitted.inspect_err(|_| inbox.finish(Outcome::Rejected, 0))?;
+
+    let tokenizer = &state.text.tokenizer;
+    let choices: Vec<_> =
+        job.choices().map(|(prompt, ..)| Choice::new(job, prompt, tokenizer)).collect();
+    Ok(Run {
+        text: state.text.clone(),
+        submitted,
+        inbox,
+        events: VecDeque::new(),
+        n: job.options.n as usize,
+        running: choices.len(),
+        choices,
+        usage,
+    })
+}
+
+/// The one place where a request reaches the engine. Admission alone decides whether it fits.
+fn submit(
+    state: &State,
+    caller: &Caller,
+    job: &Job,
+    _kv_transfer_params: Option<&Value>,
+    inbox: &Inbox,
+) -> Result<Submitted, ApiError> {
+    let fresh_seed = getrandom::u64().map_err(ApiError::internal)?;
+    let room = state.engine.window(&caller.tenant) as usize;
+    let admitted = state.engine.admit(&caller.tenant, sequences(job, room, fresh_seed));
+    let admitted = admitted.map_err(|rejection| ApiError::of_rejection(rejection, job.input))?;
+    Ok(state.engine.submit(admitted, inbox.sink()))
+}
+
+/// With a seed, each prompt of a list is answered as it would be alone. Without one, equal prompts
+/// draw independently.
+fn sequences(job: &Job, room: usize, fresh_seed: u64) -> Vec<Request> {
+    let options = &job.options;
+    let sequence = |(prompt, place, choice): (&Prompt, usize, u32)| Request {
+        prompt: prompt.ids.clone(),
+        max_tokens: options.max_tokens(prompt, room),
+        score_prompt: options.echo && options.logprobs.is_some(),
+        logprobs: options.logprobs,
+        sampling: Sampling {
+            seed: options.seed.unwrap_or(fresh_seed.wrapping_add(place as u64)),
+            choice,
+            ..options.sampling.clone()
+        },
+        stop_tokens: options.stop_tokens.clone(),
+        cache_salt: options.cache_salt.clone(),
+        constraint: job.grammar.clone().map(|grammar| Box::new(Guide(grammar)) as _),
+    };
+    job.choices().map(sequence).collect()
+}
+
+struct Guide(Grammar);
+
+impl Constraint for Guide {
+    fn mask(&mut self, mask: &mut [u32]) -> Result<(), String> {
+        self.0.mask(mask)
+    }
+
+    fn accept(&mut self, token: u32) -> Result<bool, String> {
+        self.0.accept(token)
+    }
+}
+
+impl Run {
+    pub fn choice_count(&self) -> usize {
+        self.choices.len()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.running == 0
+    }
+
+    /// Waits until [`Run::advance`] has something to do. Nothing is lost if the wait is dropped.
+    pub async fn ready(&mut self) {
+        if self.events.is_empty() {
+            self.inbox.receive(&mut self.events).await;
+        }
+    }
+
+    /// Applies the next event that has arrived, and says which choice it was for. An error ends
+    /// the run.
+    pub fn advance(&mut self) -> Option<Result<usize, ApiError>> {
+        let (index, event) = self.events.pop_front()?;
+        let applied = self.apply(index, event);
+        if applied.is_err() {
+            self.running = 0;
+            self.events.clear();
+        } else if self.is_finished() {
+            let cut = self.choices.iter().any(|choice| choice.reason == Some(Reason::Length));
+            self.inbox.finish(if cut { Outcome::Length } else { Outcome::Stop }, self.usage.cached);
+        }
+        Some(applied.map(|()| index))
+    }
+
+    /// What a choice has gained since it was last taken.
+    pub fn take(&mut self, index: usize) -> Part {
+        std::mem::take(&mut self.choices[index].part)
+    }
+
+    fn apply(&mut self, index: usize, event: Event) -> Result<(), ApiError> {
+        let (choice, tokenizer) = (&mut self.choices[index], &self.text.tokenizer);
+        match event {
+            Event::Started => choice.begin(tokenizer),
+            Event::Scored(token) => choice.scored(&token, tokenizer),
+            // The engine runs on for a step or two after a stop string.
+            Event::Token(_) if choice.reason.is_some() => {}
+            Event::Token(token) => {
+                self.usage.completion += 1;
+                choice.generated(&token, tokenizer);
+                if choice.reason.is_some() {
+                    self.submitted.cancel(index);
+                }
+            }
+            Event::Ended(ended) => {
+                self.running -= 1;
+                if index.is_multiple_of(self.n) {
+                    self.usage.cached += ended.cached_tokens as usize;
+                }
+                match ended.outcome {
+                    _ if choice.reason.is_some() => {}
+                    Ok(Finish::Length) => choice.end(Reason::Length, tokenizer),
+                    Ok(Finish::StopToken | Finish::Complete) => choice.end(Reason::Stop, tokenizer),
+                    Ok(Finish::Cancelled) => return Err(fell_behind()),
+                    Err(failure) => {
+                        self.inbox.finish(Outcome::Failed, self.usage.cached);
+                        return Err(failure.into());
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn fell_behind() -> ApiError {
+    let message =
+        format!("the client fell over {} tokens behind the stream", limits::UNREAD_TOKENS);
+    ApiError::new(StatusCode::REQUEST_TIMEOUT, "slow_reader", message)
+}

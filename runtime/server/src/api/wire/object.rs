@@ -1,0 +1,75 @@
+//! Writes a JSON object field by field, with no tree in between.
+
+use serde::Serialize;
+
+/// An object's text so far, without its closing brace.
+#[derive(Clone)]
+pub(super) struct Object(Vec<u8>);
+
+impl Object {
+    pub fn new() -> Object {
+        Object(vec![b'{'])
+    }
+
+    /// `key` is the program's own, and needs no escaping.
+    fn key(&mut self, key: &'static str) {
+        if self.0.len() > 1 {
+            self.0.push(b',');
+        }
+        self.0.push(b'"');
+        self.0.extend_from_slice(key.as_bytes());
+        self.0.extend_from_slice(b"\":");
+    }
+
+    pub fn with(mut self, key: &'static str, value: impl Serialize) -> Object {
+        self.key(key);
+        serde_json::to_writer(&mut self.0, &value).expect("replies have only string keys");
+        self
+    }
+
+    /// Leaves the field out if there is no value.
+    pub fn with_some(self, key: &'static str, value: Option<impl Serialize>) -> Object {
+        match value {
+            Some(value) => self.with(key, value),
+            None => self,
+        }
+    }
+
+    pub fn with_object(mut self, key: &'static str, object: Object) -> Object {
+        self.key(key);
+        self.append(object);
+        self
+    }
+
+    pub fn with_list(
+        mut self,
+        key: &'static str,
+        items: impl IntoIterator<Item = Object>,
+    ) -> Object {
+        self.key(key);
+        self.0.push(b'[');
+        for (index, item) in items.into_iter().enumerate() {
+            if index > 0 {
+                self.0.push(b',');
+            }
+            self.append(item);
+        }
+        self.0.push(b']');
+        self
+    }
+
+    fn append(&mut self, object: Object) {
+        self.0.extend(object.0);
+        self.0.push(b'}');
+    }
+
+    /// The bytes written so far.
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn end(mut self) -> String {
+        self.0.push(b'}');
+        String::from_utf8(self.0).expect("JSON is UTF-8")
+    }
+}
