@@ -26,6 +26,7 @@ struct Setting {
     what: String,
     /// Dotted paths: the spellings of this setting in different versions of transformers.
     keys: Vec<String>,
+    /// If this is empty, every key must be absent or null.
     any_of: Vec<Value>,
     /// What transformers assumes when no key is present.
     default: Option<Value>,
@@ -73,6 +74,7 @@ impl Setting {
     fn differences(&self, config: &Value) -> Vec<String> {
         let agrees = |found: &Value| self.any_of.iter().any(|wanted| same(found, wanted));
         let wanted = self.any_of.iter().map(Value::to_string).collect::<Vec<_>>().join(" or ");
+        let wanted = if wanted.is_empty() { "none" } else { &wanted };
         let report = |found| format!("{}: the spec has {wanted}, but {CONFIG} {found}", self.what);
 
         let present: Vec<_> = (self.keys.iter())

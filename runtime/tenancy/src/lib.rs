@@ -1,0 +1,10 @@
+//! Plimsoll's tenant keys, certificates, audit log and sandbox. Nothing here knows HTTP.
+
+pub mod audit;
+pub mod keys;
+pub mod process;
+pub mod sandbox;
+pub mod tls;
+mod watched;
+
+pub use watched::{FileError, Reload, Watched, read_file};

@@ -1,0 +1,27 @@
+//! The process's own limits.
+#![allow(unsafe_code)]
+
+/// Keeps memory, which holds prompts, out of core dumps and away from the user's other processes.
+pub fn disable_core_dumps() -> bool {
+    let none = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the pointer is to a live `rlimit`.
+    let limited = unsafe { libc::setrlimit(libc::RLIMIT_CORE, &none) } == 0;
+    // The limit alone does not stop a dump that the kernel pipes to a program.
+    #[cfg(target_os = "linux")]
+    // SAFETY: this option takes one integer and touches no memory.
+    let limited = limited && unsafe { libc::prctl(libc::PR_SET_DUMPABLE, 0 as libc::c_ulong) } == 0;
+    limited
+}
+
+/// Raises the limit on open files towards `wanted`, and gives the limit in force.
+pub fn allow_open_files(wanted: u64) -> u64 {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the pointer is to a live `rlimit`.
+    if unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) } != 0 {
+        return wanted;
+    }
+    let raised = libc::rlimit { rlim_cur: wanted.min(limit.rlim_max).max(limit.rlim_cur), ..limit };
+    // SAFETY: as above.
+    let is_raised = unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &raised) } == 0;
+    if is_raised { raised.rlim_cur } else { limit.rlim_cur }
+}
