@@ -15,6 +15,22 @@ pub use plimsoll_macros::engine;
 /// error.
 pub use plimsoll_macros::main;
 pub use plimsoll_server::deployment::Deployment;
+pub use plimsoll_server::{LoadOptions, Model, Role};
+
+/// What an embedded engine takes and gives. [`Deployment::load`] starts one:
+///
+/// ```text
+/// let model = plimsoll::engine!("deployment.plim").load(&Default::default())?;
+/// let prompt = model.text.encode_chat(&Chat::user("Hello"), 8_192)?.into();
+/// let stop_tokens = model.text.defaults.eos.clone();
+/// let request = Request { prompt, max_tokens: 64, stop_tokens, ..Request::default() };
+/// for event in model.engine.run(&Tenant::named("me"), request)? {
+///     if let Event::Token(token) = event { /* token.id */ }
+/// }
+/// ```
+pub mod embed {
+    pub use plimsoll_server::embed::*;
+}
 
 /// What generated code uses. Any release may change it.
 #[doc(hidden)]

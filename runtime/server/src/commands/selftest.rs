@@ -1,0 +1,96 @@
+//! `selftest`: every kernel against its plain twin, and the allocations against the plan.
+
+use anyhow::{Result, ensure};
+use plimsoll_engine::backend::{BackendInfo, Check, Depth};
+use serde::Serialize;
+use serde_json::json;
+
+use super::{flags, print};
+use crate::deployment::Deployment;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    source: flags::LoadOrInvent,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// One of a device's buffers, in bytes.
+#[derive(Serialize)]
+struct Buffer {
+    device: usize,
+    what: &'static str,
+    planned: u64,
+    allocated: u64,
+}
+
+pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
+    let mut backend = args.source.backend(deployment)?;
+    let checks = backend.selftest(Depth::Full)?;
+    let (info, memory) = (backend.info(), buffers(backend.info()));
+    let passed = !checks.is_empty()
+        && checks.iter().all(Check::passed)
+        && memory.iter().all(|buffer| buffer.planned == buffer.allocated);
+
+    if args.json {
+        let kernel = |check: &Check| {
+            let Check { kernel, error, tolerance } = check;
+            json!({"kernel": kernel, "error": error, "tolerance": tolerance, "passed": check.passed()})
+        };
+        let kernels: Vec<_> = checks.iter().map(kernel).collect();
+        print(json!({
+            "passed": passed,
+            "processor": info.processor,
+            "hardware": info.description,
+            "kernels": kernels,
+            "memory": memory,
+        }))?;
+    } else {
+        print(format!("{} ({})\n", info.description, info.processor))?;
+        print_tables(&checks, &memory)?;
+    }
+    ensure!(passed, "the self-test failed");
+    Ok(())
+}
+
+fn buffers(info: &BackendInfo) -> Vec<Buffer> {
+    let mut all = Vec::new();
+    for (device, budget) in info.capacity.devices().iter().enumerate() {
+        let found = info.allocated.get(device);
+        let parts = [
+            ("weights", budget.weights, found.map(|it| it.weights)),
+            ("pool", budget.pool(info.capacity.promise()), found.map(|it| it.pool)),
+            ("scratch", budget.scratch, found.map(|it| it.scratch)),
+        ];
+        all.extend(parts.map(|(what, planned, allocated)| Buffer {
+            device,
+            what,
+            planned: planned.0,
+            allocated: allocated.unwrap_or(0),
+        }));
+    }
+    all
+}
+
+fn print_tables(checks: &[Check], memory: &[Buffer]) -> Result<()> {
+    let verdict = |passed| if passed { "ok" } else { "FAILED" };
+    let width = checks.iter().map(|check| check.kernel.len()).fold(20, usize::max);
+    print(format!("{:width$} {:>14} {:>14}", "kernel", "error", "tolerance"))?;
+    for check @ Check { kernel, error, tolerance } in checks {
+        print(format!(
+            "{kernel:width$} {error:14.2e} {tolerance:14.2e}  {}",
+            verdict(check.passed())
+        ))?;
+    }
+    print(format!("\n{:width$} {:>14} {:>14}", "bytes", "allocated", "planned"))?;
+    for Buffer { device, what, planned, allocated } in memory {
+        let name = format!("device {device} {what}");
+        print(format!(
+            "{name:width$} {allocated:14} {planned:14}  {}",
+            verdict(planned == allocated)
+        ))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,268 @@
+//! `serve`: check the settings, load the model, enter the sandbox, listen.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
+use clap::value_parser;
+use plimsoll_engine::Settings;
+use plimsoll_tenancy::audit::{AuditLog, OnError};
+use plimsoll_tenancy::keys::Keys;
+use plimsoll_tenancy::sandbox::{Enforced, Prepared, Sandbox};
+use plimsoll_tenancy::{Watched, process, tls};
+use tokio_rustls::rustls::ServerConfig;
+use tracing::level_filters::LevelFilter;
+
+use super::flags::{self, positive_time, time};
+use crate::deployment::{Deployment, Workers};
+use crate::http::{Limits, Listener};
+use crate::logging;
+use crate::model::{LoadOptions, cores};
+use crate::state::{Guards, State};
+use crate::upkeep::{self, Followed};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The address to serve on; port 0 takes a free port
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8000", value_parser = address)]
+    listen: SocketAddr,
+    #[command(flatten)]
+    load: flags::Load,
+    /// Refuse to serve other weights than these, as `fetch` or /version gives them
+    #[arg(long, value_name = "DIGEST", value_parser = digest)]
+    weights_digest: Option<String>,
+    /// The names that requests may give as their model [default: the spec's]
+    #[arg(long, value_name = "NAME", num_args = 1.., value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
+    served_model_name: Vec<String>,
+    /// A Jinja template to use in place of the checkpoint's
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+
+    /// Tenants' keys, one `TENANT SECRET [name=value…]` a line
+    #[arg(long, value_name = "FILE", help_heading = "Isolation")]
+    keys: Option<PathBuf>,
+    /// Serve beyond loopback without keys
+    #[arg(long, help_heading = "Isolation")]
+    no_auth: bool,
+    /// A PEM certificate chain, for HTTPS
+    #[arg(long, value_name = "FILE", requires = "tls_key", help_heading = "Isolation")]
+    tls_cert: Option<PathBuf>,
+    /// Its PEM private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "Isolation")]
+    tls_key: Option<PathBuf>,
+    /// Append two JSON records for each request; `-` is standard output
+    #[arg(long, value_name = "FILE", help_heading = "Isolation")]
+    audit_log: Option<PathBuf>,
+    /// What to do with requests while the audit log cannot be written
+    #[arg(long, value_name = "ACTION", default_value = "refuse", value_parser = on_error(), help_heading = "Isolation")]
+    audit_on_error: OnError,
+    /// Refuse to start unless the kernel enforces the whole sandbox
+    #[arg(long, help_heading = "Isolation")]
+    require_sandbox: bool,
+    /// Do without the sandbox, for a debugger or a profiler
+    #[arg(long, help_heading = "Isolation")]
+    no_sandbox: bool,
+    /// The time between canaries; 0 leaves those at start-up and after a failed stamp
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = time, help_heading = "Isolation")]
+    canary_interval: Duration,
+
+    /// The requests that may wait, over all tenants
+    #[arg(long, value_name = "N", default_value_t = 1_024, help_heading = "Limits")]
+    max_queued: u32,
+    /// How long a request may wait to start
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = positive_time, help_heading = "Limits")]
+    queue_timeout: Duration,
+    /// The connections that may be open
+    #[arg(long, value_name = "N", default_value_t = 4_096, value_parser = value_parser!(u32).range(1..), help_heading = "Limits")]
+    max_connections: u32,
+    /// For a TLS handshake, and for a request's headers
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = positive_time, help_heading = "Limits")]
+    header_timeout: Duration,
+    /// Between requests, for a request's body, and for a client that reads nothing
+    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = positive_time, help_heading = "Limits")]
+    idle_timeout: Duration,
+    /// How long one engine step may take before /health fails
+    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = positive_time, help_heading = "Limits")]
+    stall_timeout: Duration,
+    /// How long running requests may go on after SIGTERM
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = time, help_heading = "Limits")]
+    drain_timeout: Duration,
+
+    /// off, error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "info", help_heading = "Log")]
+    log_level: LevelFilter,
+    /// How log lines are written
+    #[arg(long, value_name = "FORMAT", default_value = "auto", help_heading = "Log")]
+    log_format: logging::Format,
+}
+
+pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
+    let began = Instant::now();
+    logging::start(args.log_level, args.log_format);
+    let options = args.load_options()?;
+    args.check(deployment, &options)?;
+    let cuda = deployment.worker(options.role)?.cuda;
+
+    // Whatever can be wrong with a file or an address shows before the wait for the weights.
+    let (keys, tls, audit) = (args.keys()?, args.tls()?, args.audit()?);
+    let mut followed = Followed::new();
+    followed.extend(keys.clone().map(|keys| ("keys", keys as _)));
+    followed.extend(tls.clone().map(|tls| ("tls", tls as _)));
+    let listener = Listener::bind(args.listen, tls, args.limits())?;
+    let sandbox = Sandbox {
+        read: followed.iter().flat_map(|(_, files)| files.paths()).cloned().collect(),
+        append: audit.iter().filter_map(|log| log.path()).map(PathBuf::from).collect(),
+        connect: Vec::new(),
+        cuda,
+    };
+
+    let dir = deployment.locate(options.weights.as_deref())?;
+    // The first stage would stop the NVIDIA driver from loading its own kernel modules, so a GPU
+    // worker takes it only when it must be sure of the whole sandbox.
+    let is_early = !args.no_sandbox && (!cuda || args.require_sandbox);
+    let prepared = if is_early { sandbox.prepare() } else { Prepared::default() };
+    let (model, identity) = deployment.load_identified(&dir, &options)?;
+    if let Some(pinned) = &args.weights_digest {
+        let found = &identity.weights_digest;
+        ensure!(
+            found == pinned,
+            "the weights' digest is {found}, but --weights-digest is {pinned}"
+        );
+    }
+    let sandbox = args.enter(&sandbox, prepared)?;
+    logging::hide_panic_messages();
+
+    let guards = Guards { keys, audit: audit.clone(), sandbox };
+    let state = Arc::new(State::new(deployment, model, identity, args.names(deployment), guards));
+    tracing::info!(
+        model = state.model_names[0],
+        context = state.capacity.context().0,
+        hardware = state.engine.info().description,
+        fingerprint = state.fingerprint,
+        ms = began.elapsed().as_millis() as u64,
+        "loaded"
+    );
+
+    // The cores belong to the model: one thread carries thousands of streams.
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads((cores() / 8).clamp(1, 4))
+        .thread_name("plimsoll-http")
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(async {
+        upkeep::start(state.clone(), followed)?;
+        listener.serve(state).await
+    });
+    // This drops what is left of any request, which writes its last record.
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    audit.inspect(|log| log.maintain());
+    outcome.inspect(|()| tracing::info!("stopped"))
+}
+
+impl Args {
+    fn check(&self, deployment: &Deployment, options: &LoadOptions) -> Result<()> {
+        let is_split = matches!(deployment.workers, Workers::Split { .. });
+        let is_local = self.listen.ip().to_canonical().is_loopback();
+        ensure!(
+            !is_split || options.role.is_some(),
+            "a split deployment needs --role prefill or --role decode"
+        );
+        ensure!(!(self.no_auth && self.keys.is_some()), "--no-auth contradicts --keys");
+        ensure!(
+            !(self.no_sandbox && self.require_sandbox),
+            "--no-sandbox contradicts --require-sandbox"
+        );
+        ensure!(
+            is_local || self.no_auth || self.keys.is_some(),
+            "{} is not a loopback address: give --keys FILE, or --no-auth to let anyone in",
+            self.listen
+        );
+        Ok(())
+    }
+
+    fn load_options(&self) -> Result<LoadOptions> {
+        let settings = Settings {
+            max_queued: self.max_queued,
+            queue_timeout: self.queue_timeout,
+            canary_interval: Some(self.canary_interval).filter(|time| !time.is_zero()),
+            stall_after: self.stall_timeout,
+            ..Settings::default()
+        };
+        let chat_template = flags::chat_template(self.chat_template.as_deref())?;
+        Ok(LoadOptions { settings, chat_template, ..self.load.options() })
+    }
+
+    fn limits(&self) -> Limits {
+        Limits {
+            connections: self.max_connections,
+            header: self.header_timeout,
+            idle: self.idle_timeout,
+            drain: self.drain_timeout,
+        }
+    }
+
+    fn names(&self, deployment: &Deployment) -> Vec<String> {
+        match self.served_model_name.is_empty() {
+            true => deployment.served_as.iter().map(|name| name.to_string()).collect(),
+            false => self.served_model_name.clone(),
+        }
+    }
+
+    fn keys(&self) -> Result<Option<Arc<Watched<Keys>>>> {
+        let Some(path) = &self.keys else { return Ok(None) };
+        let parse = |files: &[Vec<u8>]| Keys::parse(&files[0]).map_err(|error| error.to_string());
+        let keys = Watched::open(vec![path.clone()], parse)?;
+        ensure!(keys.current().count() > 0, "{}: it has no keys", path.display());
+        Ok(Some(Arc::new(keys)))
+    }
+
+    fn tls(&self) -> Result<Option<Arc<Watched<ServerConfig>>>> {
+        let (Some(chain), Some(key)) = (&self.tls_cert, &self.tls_key) else { return Ok(None) };
+        let parse = |files: &[Vec<u8>]| tls::server_config(&files[0], &files[1]);
+        Ok(Some(Arc::new(Watched::open(vec![chain.clone(), key.clone()], parse)?)))
+    }
+
+    fn audit(&self) -> Result<Option<Arc<AuditLog>>> {
+        let log = self.audit_log.as_ref().map(|path| AuditLog::open(path, self.audit_on_error));
+        Ok(log.transpose().context("cannot open the audit log")?.map(Arc::new))
+    }
+
+    fn enter(&self, sandbox: &Sandbox, prepared: Prepared) -> Result<Enforced> {
+        let enforced = match self.no_sandbox {
+            true => {
+                Enforced { no_core_dumps: process::disable_core_dumps(), ..Enforced::default() }
+            }
+            false => sandbox.enter(prepared),
+        };
+        let Enforced { no_connections, no_programs, no_writes, no_core_dumps } = enforced;
+        tracing::info!(no_connections, no_programs, no_writes, no_core_dumps, "sandbox");
+        let gaps = enforced.gaps().join(", ");
+        if !gaps.is_empty() {
+            ensure!(
+                !self.require_sandbox,
+                "--require-sandbox is set, but this kernel cannot forbid {gaps}"
+            );
+            tracing::warn!("the sandbox does not forbid {gaps}");
+        }
+        Ok(enforced)
+    }
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let found = text.to_socket_addrs().map_err(|error| format!("{error}; expected HOST:PORT"))?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "that host has no address".into())
+}
+
+fn digest(text: &str) -> Result<String, &'static str> {
+    let text = text.trim().to_lowercase();
+    let hash = blake3::Hash::from_hex(text.strip_prefix("blake3:").unwrap_or(&text));
+    hash.map(|hash| format!("blake3:{hash}")).map_err(|_| "expected `blake3:` and 64 hex digits")
+}
+
+fn on_error() -> impl TypedValueParser<Value = OnError> {
+    PossibleValuesParser::new(["refuse", "continue"])
+        .map(|action| if action == "refuse" { OnError::Refuse } else { OnError::Continue })
+}

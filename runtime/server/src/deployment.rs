@@ -1,0 +1,68 @@
+//! What the macros compile a deployment into: constants, proofs and a loader for each worker.
+
+use plimsoll_capacity::{Agreement, Capacity};
+use plimsoll_checkpoint::Weights;
+use plimsoll_engine::backend::Backend;
+
+/// A compiled deployment.
+#[derive(Clone, Copy, Debug)]
+pub struct Deployment {
+    pub name: &'static str,
+    /// The names that requests may give as their `model`; never empty.
+    pub served_as: &'static [&'static str],
+    /// The checkpoint's hub id and revision.
+    pub source: Option<(&'static str, &'static str)>,
+    /// What the spec implies of `config.json`, and which tensors may go unread, as JSON.
+    pub expectations: &'static str,
+    /// A digest of the plan and of Plimsoll's version.
+    pub build: &'static str,
+    /// The plan as `plimsoll plan` prints it.
+    pub plan_table: &'static str,
+    /// The plan as `plimsoll plan --json` prints it.
+    pub plan_json: &'static str,
+    /// Ceilings for each tenant. Its share of the pool is part of each worker's proof.
+    pub tenant_running: Option<u32>,
+    pub tenant_queued: Option<u32>,
+    /// How long an unused prefix stays cached, in seconds; `None` turns the cache off.
+    pub prefix_cache: Option<u64>,
+    /// What to mask in prompts: any of `email`, `phone` and `api_key`.
+    pub redact: &'static [&'static str],
+    pub work: Work,
+    pub workers: Workers,
+}
+
+/// A deployment's topology.
+#[derive(Clone, Copy, Debug)]
+pub enum Workers {
+    Single(&'static Worker),
+    Split { prefill: &'static Worker, decode: &'static Worker, agreement: Agreement },
+}
+
+/// One kind of process.
+#[derive(Clone, Copy, Debug)]
+pub struct Worker {
+    pub capacity: Capacity,
+    /// Whether it runs on the NVIDIA driver, which the sandbox must allow for.
+    pub cuda: bool,
+    /// Allocates everything and loads the weights. It takes the number of threads, or `None` for
+    /// as many as the process may use.
+    pub load: fn(&Weights, Option<usize>) -> Loaded,
+}
+
+/// A backend, or why it could not start.
+pub type Loaded = Result<Box<dyn Backend>, Box<dyn std::error::Error + Send + Sync>>;
+
+/// What one token costs, so that a benchmark can set speeds beside the hardware's limits.
+#[derive(Clone, Copy, Debug)]
+pub struct Work {
+    /// The weight bytes that one decoded token reads.
+    pub weight_bytes: u64,
+    /// The layers' matmuls, for one row.
+    pub layer_flops: u64,
+    /// The head's matmul, for one row of logits.
+    pub head_flops: u64,
+    /// The KV bytes that attention reads for each earlier token.
+    pub bytes_per_key: u64,
+    /// Attention's arithmetic for each earlier token.
+    pub flops_per_key: u64,
+}

@@ -1,0 +1,135 @@
+//! What every request passes: it gets an id, shows its key, and leaves a line in the log.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::extract::{MatchedPath, Request, State as Shared};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use plimsoll_engine::Tenant;
+use plimsoll_tenancy::keys::Key;
+
+use super::body::{Counted, discard, holding};
+use super::connection::Surplus;
+use super::open;
+use crate::api;
+use crate::state::{Caller, State};
+
+const REQUEST_ID: &str = "x-request-id";
+
+type Refusal = (StatusCode, &'static str, &'static str);
+
+pub(super) async fn pass(
+    Shared(state): Shared<Arc<State>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let arrived = Instant::now();
+    // The route's pattern is ours. The path is the client's text, and is never logged.
+    let route = request.extensions().get::<MatchedPath>().cloned();
+    let route = route.as_ref().map_or("none", MatchedPath::as_str);
+    if open::PATHS.contains(&route) && matches!(*request.method(), Method::GET | Method::HEAD) {
+        return next.run(request).await;
+    }
+
+    let mut random = [0; 16];
+    if getrandom::fill(&mut random).is_err() {
+        return StatusCode::INTERNAL_SERVER_ERROR.into_response();
+    }
+    let request_id: Arc<str> = format!("{:032x}", u128::from_ne_bytes(random)).into();
+    let client_request_id = client_request_id(request.headers());
+    // Counted before the look at draining, so that a drain either waits for it or refuses it.
+    let in_flight = Counted::new(&state.metrics.in_flight);
+
+    let key = authenticate(&state, request.headers());
+    let tenant = key.as_ref().ok().map(|key| key.tenant.name.clone());
+    let mut response = match key.and_then(|key| has_room(&state, &request).map(|()| key)) {
+        Ok(Key { tenant, id }) => {
+            let caller = Caller { tenant, key_id: id, request_id: request_id.clone(), arrived };
+            request.extensions_mut().insert(caller);
+            next.run(request).await
+        }
+        Err((status, code, message)) => {
+            let mut response = api::refusal(request.uri().path(), status, code, message);
+            if status == StatusCode::UNAUTHORIZED {
+                response
+                    .headers_mut()
+                    .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+            }
+            discard(request).await;
+            response
+        }
+    };
+
+    let status = response.status().as_u16();
+    state.metrics.responses.get_or_create(&[("status", status)]).inc();
+    let (request_id, tenant) = (&*request_id, tenant.as_deref());
+    if status >= 400 || client_request_id.is_some() {
+        tracing::info!(request_id, client_request_id, tenant, route, status, "responded");
+    } else {
+        tracing::debug!(request_id, tenant, route, status, "responded");
+    }
+    response.headers_mut().insert(REQUEST_ID, request_id.parse().expect("hex is a header value"));
+    holding(response, in_flight)
+}
+
+fn authenticate(state: &State, headers: &HeaderMap) -> Result<Key, Refusal> {
+    let Some(keys) = &state.guards.keys else {
+        return Ok(Key { tenant: Tenant::named("anonymous"), id: "none".into() });
+    };
+    let refusal = |message| (StatusCode::UNAUTHORIZED, "invalid_api_key", message);
+    let secret = bearer(headers).ok_or(refusal("send one key, as `Authorization: Bearer KEY`"))?;
+    keys.current().find(secret).cloned().ok_or(refusal("the API key is not valid"))
+}
+
+/// With two headers, a gateway and this server might each believe a different one.
+fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
+    let mut values = headers.get_all(header::AUTHORIZATION).iter();
+    let (Some(value), None) = (values.next(), values.next()) else { return None };
+    let (scheme, secret) = value.as_bytes().split_at_checked("bearer ".len())?;
+    scheme.eq_ignore_ascii_case(b"bearer ").then(|| secret.trim_ascii())
+}
+
+fn has_room(state: &State, request: &Request) -> Result<(), Refusal> {
+    if state.is_draining() {
+        Err((StatusCode::SERVICE_UNAVAILABLE, "unavailable", "the server is stopping"))
+    } else if request.extensions().get::<Surplus>().is_some() {
+        let message = "the server has its limit of connections";
+        Err((StatusCode::TOO_MANY_REQUESTS, "too_many_connections", message))
+    } else {
+        Ok(())
+    }
+}
+
+/// The client's own id, if it looks like a UUID or a trace id. Anything else may be any text.
+fn client_request_id(headers: &HeaderMap) -> Option<String> {
+    let id = headers.get(REQUEST_ID)?.to_str().ok()?;
+    let is_hex = id.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+    (is_hex && (16..=64).contains(&id.len())).then(|| id.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn headers(name: &'static str, values: &[&str]) -> HeaderMap {
+        values.iter().map(|value| (name.parse().unwrap(), value.parse().unwrap())).collect()
+    }
+
+    #[test]
+    fn a_key_is_exactly_one_bearer_token() {
+        let secret = |values| bearer(&headers("authorization", values)).map(<[u8]>::to_vec);
+        assert_eq!(secret(&["bearer  k "]), Some(b"k".to_vec()));
+        for wrong in [&[][..], &["k"], &["Basic kkkk"], &["Bearerkk"], &["Bearer k", "Bearer j"]] {
+            assert_eq!(secret(wrong), None);
+        }
+    }
+
+    #[test]
+    fn only_a_client_id_that_cannot_be_text_is_logged() {
+        let logged = |id| client_request_id(&headers(REQUEST_ID, &[id])).is_some();
+        assert!(logged("0d9c2c1e-5a2b-4c57-9d53-1f6f3c1b7a10"));
+        assert!(!logged("my-password-is-swordfish") && !logged("cafe"));
+    }
+}

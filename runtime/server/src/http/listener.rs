@@ -1,0 +1,148 @@
+//! Accepts connections until a signal, and then drains them.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use plimsoll_tenancy::{Watched, process};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+
+use super::body::Counted;
+use super::connection::Site;
+use crate::state::State;
+
+/// Connections over the limit that are still answered, so that load never fails a health check.
+const SURPLUS: u32 = 256;
+/// File descriptors for everything but connections.
+const OTHER_FILES: u32 = 128;
+const BACKLOG: u32 = 4_096;
+/// How long the last bytes of responses may take to leave, after a drain.
+const FAREWELL: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(20);
+
+/// What clients may take.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub connections: u32,
+    /// For a TLS handshake, and for a request's line and headers.
+    pub header: Duration,
+    /// Between requests, for a request's body, and for a client that reads nothing.
+    pub idle: Duration,
+    pub drain: Duration,
+}
+
+/// An address that is taken, but refuses connections until [`Listener::serve`].
+pub struct Listener {
+    socket: TcpSocket,
+    tls: Option<Arc<Watched<ServerConfig>>>,
+    limits: Limits,
+}
+
+impl Listener {
+    /// A wrong address fails here, before the wait for the weights.
+    pub fn bind(
+        address: SocketAddr,
+        tls: Option<Arc<Watched<ServerConfig>>>,
+        mut limits: Limits,
+    ) -> Result<Self> {
+        let bind = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            socket.bind(address).map(|()| socket)
+        };
+        let socket = bind().with_context(|| format!("cannot listen on {address}"))?;
+
+        let spare = u64::from(SURPLUS + OTHER_FILES);
+        let files = process::allow_open_files(u64::from(limits.connections) + spare);
+        let room = files.saturating_sub(spare).max(files / 2);
+        if room < u64::from(limits.connections) {
+            tracing::warn!(
+                files,
+                connections = room,
+                "the limit on open files lowers --max-connections"
+            );
+            limits.connections = room as u32;
+        }
+        Ok(Self { socket, tls, limits })
+    }
+
+    /// Serves until SIGTERM or SIGINT, and until running requests have ended. A second signal, or
+    /// the drain's time limit, ends them with an error.
+    pub async fn serve(self, state: Arc<State>) -> Result<()> {
+        let Self { socket, tls, limits } = self;
+        let mut signals = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut stop_signal = async || {
+            tokio::select! { _ = signals.0.recv() => {}, _ = signals.1.recv() => {} }
+        };
+        let address = socket.local_addr()?;
+        let listener =
+            socket.listen(BACKLOG).with_context(|| format!("cannot listen on {address}"))?;
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        tracing::info!("listening on {scheme}://{address}");
+
+        let (close, closing) = watch::channel(());
+        let connections = state.metrics.connections.clone();
+        let site = Site { router: super::router(state.clone()), limits, connections, closing };
+        let accepting = tokio::spawn(accept(listener, tls, Arc::new(site)));
+
+        stop_signal().await;
+        state.drain();
+        let metrics = &state.metrics;
+        tracing::info!(requests = metrics.in_flight.get(), "draining");
+        let is_idle = || metrics.in_flight.get() == 0 && state.engine.stats().held == 0;
+        tokio::select! {
+            _ = timeout(limits.drain, until(is_idle)) => {}
+            () = stop_signal() => {}
+        }
+        if !is_idle() {
+            tracing::warn!(requests = metrics.in_flight.get(), "ending unfinished requests");
+        }
+        accepting.abort();
+        state.engine.stop();
+        close.send_replace(());
+        _ = timeout(FAREWELL, until(|| metrics.connections.get() == 0)).await;
+        Ok(())
+    }
+}
+
+async fn until(condition: impl Fn() -> bool) {
+    while !condition() {
+        sleep(POLL).await;
+    }
+}
+
+async fn accept(listener: TcpListener, tls: Option<Arc<Watched<ServerConfig>>>, site: Arc<Site>) {
+    let limit = i64::from(site.limits.connections);
+    loop {
+        let stream = match listener.accept().await {
+            Ok((stream, _)) => stream,
+            Err(error) => {
+                tracing::warn!(%error, "a connection could not be accepted");
+                sleep(POLL * 5).await;
+                continue;
+            }
+        };
+        let others = site.connections.get();
+        if others >= limit + i64::from(SURPLUS) {
+            continue;
+        }
+        _ = stream.set_nodelay(true);
+        let (counted, surplus) = (Counted::new(&site.connections), others >= limit);
+        let (site, tls) = (site.clone(), tls.as_ref().map(|tls| TlsAcceptor::from(tls.current())));
+        tokio::spawn(async move {
+            let _counted = counted;
+            let Some(tls) = tls else { return site.serve(stream, surplus).await };
+            match timeout(site.limits.header, tls.accept(stream)).await {
+                Ok(Ok(stream)) => site.serve(stream, surplus).await,
+                // The error can quote what the client sent.
+                _ => tracing::debug!("a TLS handshake failed"),
+            }
+        });
+    }
+}

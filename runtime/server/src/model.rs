@@ -1,0 +1,170 @@
+//! From a deployment and a checkpoint to a running engine.
+
+use std::fs::File;
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, panic, thread};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use plimsoll_checkpoint::{Expectations, Hub, Weights};
+use plimsoll_engine::backend::{Backend, Depth};
+use plimsoll_engine::{Engine, Settings, TenantLimits};
+use plimsoll_text::Text;
+
+use crate::deployment::{Deployment, Worker, Workers};
+
+/// Which worker of a split deployment a process is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Role {
+    Prefill,
+    Decode,
+}
+
+/// How [`Deployment::load`] loads. Start from the default, and set what differs.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct LoadOptions {
+    /// A checkpoint folder. Without one, the spec's source is found in the hub's cache or downloaded.
+    pub weights: Option<PathBuf>,
+    /// By default, as many as the process may use.
+    pub threads: Option<NonZero<usize>>,
+    /// Only for a split deployment; by default its decode worker, which can do everything.
+    pub role: Option<Role>,
+    /// The source of a template to use in place of the checkpoint's.
+    pub chat_template: Option<String>,
+    /// The engine's queue and timers. The spec's tenant ceilings and prefix cache override theirs.
+    pub settings: Settings,
+}
+
+/// A loaded model: text becomes tokens in `text`, and tokens are run by `engine`.
+#[non_exhaustive]
+pub struct Model {
+    pub engine: Engine,
+    pub text: Text,
+}
+
+/// What tells this server's answers from another's.
+pub(crate) struct Identity {
+    pub weights_digest: String,
+    pub fingerprint: String,
+}
+
+impl Deployment {
+    /// Checks a checkpoint against the spec, loads it, tests the kernels and starts the engine,
+    /// which runs until its last clone is dropped. Nothing is served, logged or sandboxed.
+    pub fn load(&self, options: &LoadOptions) -> Result<Model> {
+        let dir = self.locate(options.weights.as_deref())?;
+        self.start(&self.open(&dir)?, &dir, options)
+    }
+
+    /// [`Deployment::load`], while another thread digests the checkpoint.
+    pub(crate) fn load_identified(
+        &self,
+        dir: &Path,
+        options: &LoadOptions,
+    ) -> Result<(Model, Identity)> {
+        let weights = self.open(dir)?;
+        let threads = options.threads.map_or_else(cores, NonZero::get);
+        let digests = || (executable_digest(), weights.digest(dir, threads));
+        let ((program, digest), model) = beside(digests, || self.start(&weights, dir, options));
+        let (model, program, weights_digest) = (model?, program?, digest?);
+
+        let template = options.chat_template.as_deref();
+        let processor = &model.engine.info().processor;
+        let parts = serde_json::json!([self.build, program, processor, weights_digest, template]);
+        let fingerprint = blake3::hash(parts.to_string().as_bytes()).to_hex()[..32].to_owned();
+        Ok((model, Identity { weights_digest, fingerprint }))
+    }
+
+    pub(crate) fn worker(&self, role: Option<Role>) -> Result<&'static Worker> {
+        match (self.workers, role) {
+            (Workers::Single(worker), None) => Ok(worker),
+            (Workers::Single(_), Some(_)) => {
+                bail!("{} has no prefill and decode blocks, so it takes no role", self.name)
+            }
+            (Workers::Split { prefill, .. }, Some(Role::Prefill)) => Ok(prefill),
+            (Workers::Split { decode, .. }, _) => Ok(decode),
+        }
+    }
+
+    /// The checkpoint's folder. Only this may touch the network, and only if none is given.
+    pub(crate) fn locate(&self, given: Option<&Path>) -> Result<PathBuf> {
+        match (given, self.source) {
+            (Some(dir), _) => Ok(dir.to_owned()),
+            (None, Some((id, revision))) => Ok(Hub::from_env().snapshot(id, revision)?),
+            (None, None) => bail!("the spec names no source, so --weights DIR is needed"),
+        }
+    }
+
+    pub(crate) fn open(&self, dir: &Path) -> Result<Weights> {
+        let weights = Weights::open(dir)?;
+        Expectations::parse(self.expectations)?.check_config(dir)?;
+        Ok(weights)
+    }
+
+    pub(crate) fn backend(
+        &self,
+        weights: &Weights,
+        options: &LoadOptions,
+    ) -> Result<Box<dyn Backend>> {
+        let load = self.worker(options.role)?.load;
+        let backend = load(weights, options.threads.map(NonZero::get)).map_err(|e| anyhow!(e))?;
+        Expectations::parse(self.expectations)?.check_all_read(weights)?;
+        Ok(backend)
+    }
+
+    pub(crate) fn engine(
+        &self,
+        mut backend: Box<dyn Backend>,
+        options: &LoadOptions,
+    ) -> Result<Engine> {
+        for check in backend.selftest(Depth::StartUp).context("the self-test could not run")? {
+            ensure!(
+                check.passed(),
+                "the self-test failed: {} is {:e} from its plain twin, and at most {:e} is allowed",
+                check.kernel,
+                check.error,
+                check.tolerance
+            );
+        }
+        let (running, queued) = (self.tenant_running, self.tenant_queued);
+        let settings = Settings {
+            tenant: TenantLimits { running, queued, kv_share: None },
+            prefix_cache: self.prefix_cache.map(Duration::from_secs),
+            ..options.settings.clone()
+        };
+        Ok(Engine::start(backend, settings)?)
+    }
+
+    fn start(&self, weights: &Weights, dir: &Path, options: &LoadOptions) -> Result<Model> {
+        let chat_template = options.chat_template.clone();
+        let text_options = plimsoll_text::Options { chat_template, redact: self.redact };
+        let (text, engine) = beside(
+            || Text::load(dir, &text_options),
+            || self.engine(self.backend(weights, options)?, options),
+        );
+        Ok(Model { engine: engine?, text: text? })
+    }
+}
+
+/// The processors that this process may use.
+pub(crate) fn cores() -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get)
+}
+
+/// The plan's digest does not cover the runtime's code, nor the compiler that built it.
+fn executable_digest() -> Result<String> {
+    let file = File::open("/proc/self/exe").or_else(|_| File::open(env::current_exe()?));
+    let hash = file.and_then(|file| Ok(blake3::Hasher::new().update_reader(file)?.finalize()));
+    Ok(hash.context("cannot read this program's own file, to fingerprint it")?.to_string())
+}
+
+/// Runs `aside` on a new thread while `main` runs on this one.
+fn beside<A: Send, M>(aside: impl FnOnce() -> A + Send, main: impl FnOnce() -> M) -> (A, M) {
+    thread::scope(|scope| {
+        let aside = scope.spawn(aside);
+        let main = main();
+        (aside.join().unwrap_or_else(|payload| panic::resume_unwind(payload)), main)
+    })
+}

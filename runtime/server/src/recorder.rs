@@ -1,0 +1,135 @@
+//! One request's audit records, metrics and log line. It is given counts, never text.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use plimsoll_engine::{Ended, Finish};
+use plimsoll_tenancy::audit::{AuditLog, Ending, Subject, Unwritable};
+
+use crate::metrics::Metrics;
+use crate::state::{Caller, State};
+
+/// How a request ended. One that its client left has no outcome, and is recorded as `cancelled`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Stop,
+    Length,
+    /// The engine did not admit it.
+    Rejected,
+    Failed,
+}
+
+impl Outcome {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+            Self::Rejected => "rejected",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+/// A request between its two records. Dropping it writes the second.
+pub struct Recorder {
+    caller: Caller,
+    fingerprint: String,
+    metrics: Arc<Metrics>,
+    /// With the time of the first record.
+    audit: Option<(Arc<AuditLog>, String)>,
+    prompt_tokens: u64,
+    cached_tokens: u64,
+    completion_tokens: u64,
+    /// When each choice last gained a token.
+    latest: Vec<Option<Instant>>,
+    outcome: Option<Outcome>,
+}
+
+impl Recorder {
+    pub(crate) fn admit(
+        state: &State,
+        caller: &Caller,
+        prompt_tokens: u64,
+    ) -> Result<Self, Unwritable> {
+        let subject = subject(caller, &state.fingerprint, prompt_tokens);
+        let audit = state.guards.audit.as_ref().map(|log| Ok((log.clone(), log.admit(&subject)?)));
+        Ok(Self {
+            audit: audit.transpose()?,
+            caller: caller.clone(),
+            fingerprint: state.fingerprint.clone(),
+            metrics: state.metrics.clone(),
+            prompt_tokens,
+            cached_tokens: 0,
+            completion_tokens: 0,
+            latest: Vec::new(),
+            outcome: None,
+        })
+    }
+
+    /// Counts prompt tokens that came from the prefix cache.
+    pub fn cached(&mut self, tokens: usize) {
+        self.cached_tokens += tokens as u64;
+    }
+
+    /// Counts a generated token. It does no I/O, so the engine's thread may call it.
+    pub fn token(&mut self, choice: usize) {
+        let now = Instant::now();
+        if self.latest.len() <= choice {
+            self.latest.resize(choice + 1, None);
+        }
+        let (histogram, since) = match self.latest[choice].replace(now) {
+            Some(previous) => (&self.metrics.inter_token, previous),
+            None => (&self.metrics.first_token, self.caller.arrived),
+        };
+        histogram.observe((now - since).as_secs_f64());
+        self.completion_tokens += 1;
+    }
+
+    /// Takes the times of a sequence that has ended. It does no I/O either.
+    pub fn ended(&mut self, ended: &Ended) {
+        self.metrics.queue_time.observe(ended.queue_time.as_secs_f64());
+        if ended.reply_tokens > 0 || ended.outcome == Ok(Finish::Length) {
+            self.metrics.prefill_time.observe(ended.prefill_time.as_secs_f64());
+            self.metrics.decode_time.observe(ended.decode_time.as_secs_f64());
+        }
+    }
+
+    pub fn finish(mut self, outcome: Outcome) {
+        self.outcome = Some(outcome);
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        let Self { prompt_tokens, cached_tokens, completion_tokens, .. } = *self;
+        let outcome = self.outcome.map_or("cancelled", Outcome::name);
+        if let Some((log, admitted)) = &self.audit {
+            let subject = subject(&self.caller, &self.fingerprint, prompt_tokens);
+            log.end(&subject, &Ending { admitted, cached_tokens, completion_tokens, outcome });
+        }
+
+        let elapsed = self.caller.arrived.elapsed();
+        self.metrics.outcomes.get_or_create(&[("outcome", outcome)]).inc();
+        if matches!(self.outcome, Some(Outcome::Stop | Outcome::Length)) {
+            self.metrics.successes.get_or_create(&[("finished_reason", outcome)]).inc();
+            self.metrics.latency.observe(elapsed.as_secs_f64());
+            self.metrics.prompt_tokens.observe(prompt_tokens as f64);
+            self.metrics.generation_tokens.observe(completion_tokens as f64);
+        }
+        tracing::info!(
+            request_id = &*self.caller.request_id,
+            tenant = &*self.caller.tenant.name,
+            outcome,
+            prompt_tokens,
+            cached_tokens,
+            completion_tokens,
+            ms = elapsed.as_millis() as u64,
+            "request ended"
+        );
+    }
+}
+
+fn subject<'a>(caller: &'a Caller, fingerprint: &'a str, prompt_tokens: u64) -> Subject<'a> {
+    let Caller { tenant, key_id, request_id, .. } = caller;
+    Subject { id: request_id, tenant: &tenant.name, key_id, fingerprint, prompt_tokens }
+}

@@ -1,0 +1,109 @@
+//! What every request's task shares.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Instant, SystemTime};
+
+use plimsoll_capacity::Capacity;
+use plimsoll_engine::{Engine, Health, Tenant};
+use plimsoll_tenancy::Watched;
+use plimsoll_tenancy::audit::{AuditLog, Unwritable};
+use plimsoll_tenancy::keys::Keys;
+use plimsoll_tenancy::sandbox::Enforced;
+use plimsoll_text::Text;
+
+use crate::deployment::Deployment;
+use crate::metrics::Metrics;
+use crate::model::{Identity, Model};
+pub use crate::recorder::{Outcome, Recorder};
+
+/// A serving process.
+pub struct State {
+    pub deployment: &'static Deployment,
+    pub capacity: Capacity,
+    pub engine: Engine,
+    pub text: Arc<Text>,
+    /// The names that requests may give as their `model`; never empty.
+    pub model_names: Vec<String>,
+    /// A digest of everything that changes an answer's bits.
+    pub fingerprint: String,
+    pub weights_digest: String,
+    /// In seconds since 1970.
+    pub started: u64,
+    pub guards: Guards,
+    pub metrics: Arc<Metrics>,
+    draining: AtomicBool,
+}
+
+/// What stands between tenants, outside the engine.
+pub struct Guards {
+    /// `None` lets anyone in, as one tenant.
+    pub keys: Option<Arc<Watched<Keys>>>,
+    pub audit: Option<Arc<AuditLog>>,
+    pub sandbox: Enforced,
+}
+
+/// Who sent a request. Every closed route has it as an extension.
+#[derive(Clone)]
+pub struct Caller {
+    pub tenant: Tenant,
+    pub key_id: Arc<str>,
+    /// Made here, so that no client can choose it.
+    pub request_id: Arc<str>,
+    pub arrived: Instant,
+}
+
+impl State {
+    pub fn new(
+        deployment: &'static Deployment,
+        model: Model,
+        identity: Identity,
+        model_names: Vec<String>,
+        guards: Guards,
+    ) -> Self {
+        Self {
+            deployment,
+            capacity: model.engine.info().capacity,
+            engine: model.engine,
+            text: Arc::new(model.text),
+            metrics: Arc::new(Metrics::new(&model_names[0])),
+            model_names,
+            fingerprint: identity.fingerprint,
+            weights_digest: identity.weights_digest,
+            started: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs()),
+            guards,
+            draining: AtomicBool::new(false),
+        }
+    }
+
+    /// Records that a request is about to go to the engine. After an error it must not.
+    pub fn record(&self, caller: &Caller, prompt_tokens: usize) -> Result<Recorder, Unwritable> {
+        Recorder::admit(self, caller, prompt_tokens as u64)
+    }
+
+    /// From now on, new requests are refused.
+    pub fn drain(&self) {
+        self.draining.store(true, Ordering::SeqCst);
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.draining.load(Ordering::SeqCst)
+    }
+
+    /// Why it cannot serve, as a word for programs and a reason for people. Load is never a reason.
+    pub fn obstacle(&self) -> Option<(&'static str, String)> {
+        let health = self.engine.health();
+        let status = match health {
+            Health::Quarantined(_) => "quarantined",
+            Health::Fault(_) => "device_fault",
+            Health::Stalled => "stalled",
+            _ if self.is_draining() => return Some(("draining", "the server is stopping".into())),
+            Health::Stopped => "stopped",
+            Health::Ready => {
+                let is_refusing = self.guards.audit.as_ref().is_some_and(|log| log.is_refusing());
+                return is_refusing.then(|| ("audit_log", Unwritable.to_string()));
+            }
+        };
+        Some((status, health.to_string()))
+    }
+}
