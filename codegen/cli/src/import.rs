@@ -1,0 +1,78 @@
+//! Finds the `config.json` that a user means, on disk or on the hub.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use plimsoll_dsl::import::{MAX_CONFIG_BYTES, import, name_from};
+use plimsoll_dsl::model::Hub;
+
+use crate::print;
+
+/// Where a model comes from.
+pub struct Source {
+    config: Vec<u8>,
+    /// The repository's or the folder's name.
+    title: String,
+    pub place: Place,
+}
+
+pub enum Place {
+    Hub(Hub),
+    /// The folder that holds the configuration, and perhaps the weights.
+    Folder(PathBuf),
+}
+
+pub fn run(source: &str, name: Option<&str>) -> Result<()> {
+    let source = Source::find(source)?;
+    print(&source.spec(name.unwrap_or(&name_from(&source.title)))?)
+}
+
+impl Source {
+    /// A path that exists wins over a hub id of the same spelling.
+    pub fn find(source: &str) -> Result<Source> {
+        let path = Path::new(source);
+        if path.exists() || source.starts_with(['.', '/', '~']) || source.ends_with(".json") {
+            return Source::on_disk(path);
+        }
+        let page = source.strip_prefix("https://huggingface.co/").unwrap_or(source);
+        let page = page.trim_end_matches('/');
+        let (id, revision) = (page.split_once('@').or(page.split_once("/tree/")))
+            .map_or((page, None), |(id, revision)| (id, Some(revision)));
+        ensure!(
+            Hub::is_id(id),
+            "{source:?} is not a file, a folder or a hub id such as OWNER/NAME"
+        );
+        let resolved = (plimsoll_checkpoint::Hub::from_env().resolve(id, revision))
+            .with_context(|| format!("{id} is not a path here, and cannot be read from the hub"))?;
+        Ok(Source {
+            config: resolved.config.into(),
+            title: id.rsplit('/').next().unwrap_or(id).into(),
+            place: Place::Hub(Hub { id: id.into(), revision: resolved.commit }),
+        })
+    }
+
+    fn on_disk(path: &Path) -> Result<Source> {
+        let file = if path.is_dir() { path.join("config.json") } else { path.into() };
+        let mut config = Vec::new();
+        File::open(&file)
+            .and_then(|file| file.take(MAX_CONFIG_BYTES as u64 + 1).read_to_end(&mut config))
+            .with_context(|| format!("cannot read {}", file.display()))?;
+        // Not the file's own target: in the hub's cache that is a blob, away from the weights.
+        let folder = fs::canonicalize(Path::new(".").join(&file).with_file_name(""))?;
+        let title = file.file_stem().filter(|stem| *stem != "config").or(folder.file_name());
+        let title = title.map(OsStr::to_string_lossy).unwrap_or_default().into();
+        Ok(Source { config, title, place: Place::Folder(folder) })
+    }
+
+    /// The model's spec.
+    pub fn spec(&self, name: &str) -> Result<String> {
+        let hub = match &self.place {
+            Place::Hub(hub) => Some(hub),
+            Place::Folder(_) => None,
+        };
+        Ok(import(&self.config, name, hub)?)
+    }
+}

@@ -1,0 +1,104 @@
+//! The `plimsoll` command.
+
+mod import;
+mod new;
+mod spec;
+
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use plimsoll_dsl::Diagnostics;
+
+/// Check, plan, format and import Plimsoll specs.
+#[derive(Parser)]
+#[command(name = "plimsoll", version)]
+enum Command {
+    /// Report every error in a spec's models and deployments, offline
+    Check {
+        spec: PathBuf,
+        /// Print the result as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show the memory budget of each device
+    Plan {
+        #[command(flatten)]
+        deployment: Choice,
+        /// Print exact byte figures as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Rewrite specs in the canonical form, keeping comments
+    Fmt {
+        /// Change nothing, and fail if a file would change
+        #[arg(long)]
+        check: bool,
+        #[arg(required = true)]
+        specs: Vec<PathBuf>,
+    },
+    /// Print a model's spec
+    Import {
+        /// A hub id (OWNER/NAME or OWNER/NAME@REVISION), a checkpoint folder or a config.json
+        source: String,
+        /// The model's name [default: the repository's or the folder's]
+        #[arg(long)]
+        name: Option<String>,
+    },
+    /// Make a crate that serves a model
+    New(new::Options),
+    /// Print what the compiler generates
+    #[command(subcommand)]
+    Emit(Emit),
+}
+
+#[derive(Subcommand)]
+enum Emit {
+    /// The Rust that the macro expands to
+    Rust(Choice),
+    /// The CUDA C++ of a GPU deployment
+    Cuda(Choice),
+}
+
+/// One deployment of a spec.
+#[derive(Args)]
+struct Choice {
+    spec: PathBuf,
+    /// Which deployment, if the file has several
+    #[arg(long, value_name = "NAME")]
+    deployment: Option<String>,
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Check { spec, json } => spec::check(&spec, json),
+        Command::Plan { deployment, json } => spec::plan(&deployment, json),
+        Command::Fmt { check, specs } => spec::format(&specs, check),
+        Command::Import { source, name } => import::run(&source, name.as_deref()),
+        Command::New(options) => new::run(&options),
+        Command::Emit(Emit::Rust(deployment)) => spec::emit_rust(&deployment),
+        Command::Emit(Emit::Cuda(deployment)) => spec::emit_cuda(&deployment),
+    };
+    outcome.inspect_err(complain).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn complain(error: &anyhow::Error) {
+    let wants_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    match error.downcast_ref::<Diagnostics>() {
+        Some(found) if wants_colour && io::stderr().is_terminal() => {
+            eprintln!("{}", found.coloured())
+        }
+        Some(found) => eprintln!("{found}"),
+        None => eprintln!("error: {error:#}"),
+    }
+}
+
+/// Writes `text` as whole lines. A reader that has seen enough, such as `head`, is no error.
+fn print(text: &str) -> Result<()> {
+    match writeln!(io::stdout(), "{}", text.trim_end_matches('\n')) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
+    }
+}

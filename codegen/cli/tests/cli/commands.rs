@@ -1,0 +1,81 @@
+//! `check`, `plan`, `fmt`, `import` and `emit`, as an operator runs them.
+
+use super::*;
+
+const INCIDENT: &str = "models/glm-5-3/incident.plim";
+
+#[test]
+fn check_gives_pipelines_json_and_an_exit_code() {
+    let shell = Shell::new();
+    let good = json(&shell.ok("plimsoll check models/llama/deployment.plim --json"));
+    assert_eq!(
+        good,
+        json(r#"{"deployments": ["llama-1b", "llama-8b"], "ok": true, "errors": []}"#)
+    );
+    let bad = json(&shell.refused(&format!("plimsoll check {INCIDENT} --json"), "errors").stdout);
+    assert_eq!((&bad["ok"], &bad["errors"][0]["file"]), (&false.into(), &INCIDENT.into()));
+    let missing = json(&shell.refused("plimsoll check gone.plim --json", "errors").stdout);
+    assert_eq!(missing["errors"][0]["code"], "file");
+    shell.refused("plimsoll check models", "cannot read models");
+}
+
+#[test]
+fn plan_shows_a_deployment_that_does_not_fit_and_what_would() {
+    let shell = Shell::new();
+    let outcome = shell.refused(&format!("plimsoll plan {INCIDENT}"), "it fits with");
+    assert!(outcome.stdout.contains("0 full windows"), "{}", outcome.stdout);
+    let plan = json(&shell.refused(&format!("plimsoll plan {INCIDENT} --json"), "error").stdout);
+    assert_eq!(
+        (&plan["fits"], &plan["errors"][0]["code"]),
+        (&false.into(), &"pool-too-small".into())
+    );
+}
+
+#[test]
+fn a_file_with_several_deployments_needs_a_name() {
+    let shell = Shell::new();
+    shell.refused("plimsoll plan models/llama/deployment.plim", "`llama-8b` with --deployment");
+    shell.refused("plimsoll plan models/llama/model.plim", "no deployment");
+    let table = shell.ok("plimsoll plan models/llama/deployment.plim --deployment llama-8b");
+    assert!(table.contains("131,072 bytes a token") && table.contains("81,559 MiB"), "{table}");
+}
+
+#[test]
+fn fmt_rewrites_what_parses_and_leaves_the_rest() {
+    let shell = Shell::new();
+    let (untidy, broken) = ("plimsoll 1\r\nmodel m{vocab=4096} # kept", "model m {");
+    shell.write("untidy.plim", untidy);
+    shell.write("broken.plim", broken);
+    shell.ok("chmod 640 untidy.plim && ln -s untidy.plim link.plim");
+    shell.refused("plimsoll fmt --check link.plim", "link.plim is not in the canonical form");
+    assert_eq!(shell.read("untidy.plim"), untidy);
+    shell.refused("plimsoll fmt broken.plim link.plim", "never closed");
+    assert_eq!(shell.read("broken.plim"), broken);
+    assert_eq!(shell.read("untidy.plim"), "plimsoll 1\nmodel m {\n  vocab = 4_096\n}  # kept\n");
+    assert!(
+        shell.ok("plimsoll fmt --check link.plim && ls -l untidy.plim").starts_with("-rw-r-----")
+    );
+}
+
+#[test]
+fn import_takes_a_folder_or_its_config_and_invents_no_source() {
+    let shell = Shell::new();
+    let spec = shell.ok("plimsoll import tests/reference/qwen3_moe/");
+    assert!(spec.contains("model qwen3_moe {") && !spec.contains("source"), "{spec}");
+    assert_eq!(shell.ok("cd tests/reference/qwen3_moe && plimsoll import config.json"), spec);
+    shell.refused("plimsoll import ./gone", "cannot read ./gone");
+    shell.refused("plimsoll import tests", "tests/config.json");
+    shell.refused("plimsoll import a/b/c", "not a file, a folder or a hub id");
+    shell.refused("plimsoll import owner/model", "cannot be read from the hub");
+    shell.refused("plimsoll import tests/reference/README.md", "not JSON");
+}
+
+#[test]
+fn emit_prints_the_proof_and_the_kernels() {
+    let shell = Shell::new();
+    let spec = "models/qwen3/deployment.plim --deployment";
+    assert!(shell.ok(&format!("plimsoll emit rust {spec} chat")).contains("Pool<16384, 16>"));
+    assert!(shell.ok(&format!("plimsoll emit cuda {spec} chat_h100")).contains("__global__"));
+    shell.refused(&format!("plimsoll emit cuda {spec} chat"), "runs on a CPU");
+    assert!(shell.refused(&format!("plimsoll emit cuda {INCIDENT}"), "681,280").stdout.is_empty());
+}

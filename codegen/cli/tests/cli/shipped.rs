@@ -1,0 +1,56 @@
+//! The specs under `models`.
+
+use super::*;
+
+#[test]
+fn every_spec_is_canonical_and_all_but_the_incident_pass() {
+    let shell = Shell::new();
+    shell.ok("plimsoll fmt --check models/*/*.plim");
+    for spec in shell.ok("ls models/*/*.plim").lines() {
+        let outcome = shell.run(&format!("plimsoll check {spec}"));
+        assert_eq!(outcome.code == Some(0), !spec.ends_with("incident.plim"), "{}", outcome.stderr);
+    }
+}
+
+#[test]
+fn the_glm_spec_is_what_import_writes() {
+    let shell = Shell::new();
+    let imported = shell.ok("plimsoll import tests/reference/glm-5-config.json --name glm-5-3");
+    assert_eq!(shell.read("models/glm-5-3/model.plim"), imported);
+}
+
+#[test]
+fn the_incident_gets_one_error_that_names_the_pool_and_both_numbers() {
+    let words = "1,048,576 tokens does not fit the prefill pool of 681,280 tokens";
+    let outcome = Shell::new().refused("plimsoll check models/glm-5-3/incident.plim", words);
+    assert_eq!(outcome.stderr.matches("error").count(), 1, "{}", outcome.stderr);
+}
+
+#[test]
+fn glm_is_refused_on_eight_h100s_for_its_weights() {
+    let shell = Shell::new();
+    shell.write("model.plim", &shell.read("models/glm-5-3/model.plim"));
+    shell.write("h100.plim", &shell.read("models/glm-5-3/deployment.plim").replace("h200", "h100"));
+    let outcome = shell.refused("plimsoll check h100.plim", "prefill worker's 8 × h100");
+    assert!(outcome.stderr.starts_with("error: the weights, "), "{}", outcome.stderr);
+}
+
+#[test]
+fn plans_agree_with_the_published_sizes() {
+    let shell = Shell::new();
+    let sizes = [
+        ("glm-5-3", "glm-5-3", 95_232, 745.6e9),
+        ("llama", "llama-1b", 32_768, 2.0 * 1.236e9),
+        ("llama", "llama-8b", 131_072, 2.0 * 8.03e9),
+        ("qwen3", "chat", 114_688, 2.0 * 0.596e9),
+    ];
+    for (folder, name, kv_bytes, weights) in sizes {
+        let spec = format!("models/{folder}/deployment.plim --deployment {name}");
+        let plan = json(&shell.ok(&format!("plimsoll plan {spec} --json")));
+        for worker in plan["workers"].as_array().unwrap() {
+            assert_eq!(worker["kv_bytes_per_token"], kv_bytes);
+            let planned = worker["weights_bytes"].as_f64().unwrap();
+            assert!((planned / weights - 1.0).abs() < 0.01, "{name} plans {planned} bytes");
+        }
+    }
+}
