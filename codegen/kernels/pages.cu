@@ -1,0 +1,88 @@
+// Stamps, scrubbing, export and import.
+
+// How many of a sequence's first `rows` rows lie in its page `index`.
+DEVICE u32 rows_in_page(u32 rows, u32 index) { return min(rows - min(rows, index * PAGE), PAGE); }
+
+// Runs first in a step. For every layer of this device, each page of a span must have the span's
+// generation and hold exactly the rows before the span's: all that attention will read, and none
+// where the step will write. Grid: (spans, any).
+template <class S> struct CheckStamps {
+  const u32* count;
+  const u32* enabled;
+  const Span* spans;
+  const PageRef* pages;
+  const Stamp* stamps;  // [page][layers]
+  u64 layers;
+  u32* bad;
+
+  DEVICE void run() const {
+    await_earlier_kernels();
+    if (blockIdx.x >= *count || !*enabled) return;
+    const Span span = spans[blockIdx.x];
+    // Eight threads share a page.
+    constexpr u32 PAGES = S::THREADS / 8;
+    bool wrong = false;
+    for (u32 i = blockIdx.y * PAGES + threadIdx.x / 8; i < span.page_count; i += gridDim.y * PAGES) {
+      const PageRef page = pages[span.pages + i];
+      for (u32 layer = threadIdx.x % 8; layer < layers; layer += 8) {
+        const Stamp stamp = stamps[page.id * layers + layer];
+        wrong |= stamp.generation != page.generation || stamp.rows != rows_in_page(span.position, i);
+      }
+    }
+    if (wrong) atomicOr(&bad[blockIdx.x], 1);
+  }
+};
+
+// Fills pages and stamps them as empty, in consecutive layers of one row size. Grid: (pages, layers).
+template <class S> struct Scrub {
+  char* rows;     // the first layer's; the others follow `layer_bytes` apart
+  Stamp* stamps;  // [page][layers], from the first layer's
+  u64 layers, page_bytes, layer_bytes;
+  u64 fill;  // a word; any larger number keeps the rows
+  PageRef pages[PAGES_A_LAUNCH];
+
+  DEVICE void run() const {
+    const PageRef page = pages[blockIdx.x];
+    if (threadIdx.x == 0) stamps[page.id * layers + blockIdx.y] = {page.generation, 0};
+    if (fill >> 32) return;
+    char* start = rows + blockIdx.y * layer_bytes + page.id * page_bytes;
+    const u32 word = fill;
+    for (u32 at = 16 * threadIdx.x; at < page_bytes; at += 16 * S::THREADS) {
+      store(start + at, uint4{word, word, word, word});
+    }
+  }
+};
+
+enum Action : u64 { CHECK_WRITTEN, CHECK_EMPTY, EXPORT, IMPORT };
+
+// Checks or moves the first `count` rows of one layer of some pages. The host checks a transfer's
+// every page before it moves any. Grid: (pages).
+template <class S> struct Transfer {
+  char* rows;
+  Stamp* stamps;
+  u64 layers, row_bytes, count;
+  Action action;
+  char* staged;  // in host memory: the rows, one after another
+  u32* wrong;    // in host memory: [page], from a check
+  PageRef pages[PAGES_A_LAUNCH];
+
+  DEVICE void run() const {
+    const PageRef page = pages[blockIdx.x];
+    const u32 held = rows_in_page(count, blockIdx.x);
+    Stamp& stamp = stamps[page.id * layers];
+    if (action == CHECK_WRITTEN || action == CHECK_EMPTY) {
+      if (threadIdx.x > 0) return;
+      const bool counted = action == CHECK_EMPTY ? stamp.rows == 0 : stamp.rows >= held;
+      wrong[blockIdx.x] = stamp.generation != page.generation || !counted;
+      return;
+    }
+    char* inside = rows + u64(page.id) * PAGE * row_bytes;
+    char* outside = staged + u64(blockIdx.x) * PAGE * row_bytes;
+    char* to = action == IMPORT ? inside : outside;
+    const char* from = action == IMPORT ? outside : inside;
+    for (u32 at = 16 * threadIdx.x; at < held * row_bytes; at += 16 * S::THREADS) {
+      store(to + at, load<uint4>(from + at));
+    }
+    if (action == IMPORT && threadIdx.x == 0) stamp.rows = held;
+  }
+};

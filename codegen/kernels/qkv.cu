@@ -1,0 +1,94 @@
+// The epilogue of attention's projections: rope, then the query to scratch, and key and value to
+// the cache, whose row is [KV_HEADS][HEAD_DIM] of keys and then as many values.
+//
+// Rows are packed so that values that turn together meet in one thread. If they are a head's two
+// halves, each strip has a tile of both.
+template <class S> struct Qkv {
+  const Row* rows;
+  const float2* angles;  // [row][HEAD_DIM / 2]
+  Element* query;        // [row][HEADS][HEAD_DIM]
+  Cache<S::ROW_WIDTH> cache;
+
+  // From a thread's first two values to its other two, within the head.
+  static constexpr u32 APART = S::NEIGHBOURS ? 16 : S::HEAD_DIM / 2;
+
+  // Where in its head a packed column belongs.
+  static DEVICE u32 place(u32 column) {
+    column %= S::HEAD_DIM;
+    return S::NEIGHBOURS ? column : column / 32 * 16 + column % 16;
+  }
+
+  struct Fetched {
+    float2 first, second;
+    u32 page, position;  // no page if the span's stamps were bad
+  };
+
+  DEVICE Fetched fetch(u32 item, u32 column) const {
+    const Row row = rows[item];
+    const float2* own = angles + item * (S::HEAD_DIM / 2) + place(column) / (S::NEIGHBOURS ? 2 : 1);
+    return {own[0], own[S::NEIGHBOURS ? 8 : 1], cache.bad[row.span] ? NONE : row.page, row.position};
+  }
+
+  static DEVICE void turn(float& a, float& b, float2 angle) {
+    const float turned = a * angle.x - b * angle.y;
+    b = b * angle.x + a * angle.y;
+    a = turned;
+  }
+
+  DEVICE void finish(Fetched row, u32 item, u32 column, float4 sums) const {
+    const u32 head = column / S::HEAD_DIM;
+    if (head < S::HEADS + S::KV_HEADS) {
+      turn(sums.x, S::NEIGHBOURS ? sums.y : sums.z, row.first);
+      turn(S::NEIGHBOURS ? sums.z : sums.y, sums.w, row.second);
+    }
+    Element* at = query + (u64(item) * S::HEADS + head) * S::HEAD_DIM;
+    if (head >= S::HEADS) {
+      if (row.page == NONE) return;
+      at = cache.row(row.page, row.position) + (head - S::HEADS) * S::HEAD_DIM;
+      if (column == S::HEADS * S::HEAD_DIM) cache.record(row.page, row.position);
+    }
+    store(at + place(column), pack(sums.x, sums.y));
+    store(at + place(column) + APART, pack(sums.z, sums.w));
+  }
+};
+
+// Normalises query and key heads between the matmul and that epilogue. A warp takes one head.
+// Grid: (rows, heads / warps).
+template <class S> struct NormaliseHeads {
+  static constexpr u32 ALL_HEADS = S::HEADS + 2 * S::KV_HEADS;
+  static constexpr u32 PASSES = (S::HEAD_DIM + 127) / 128;
+
+  const u32* count;
+  const float* sums;  // [row][ALL_HEADS][HEAD_DIM], in packed order
+  const float *query_gain, *key_gain;
+  Qkv<S> epilogue;
+
+  DEVICE void run() const {
+    await_earlier_kernels();
+    const u32 row = blockIdx.x, head = blockIdx.y * (S::THREADS / 32) + warp();
+    if (row >= *count || head >= ALL_HEADS) return;
+    const auto within = [](u32 pass) { return 128 * pass + lane() / 8 * 32 + lane() % 8 * 2; };
+    float2 low[PASSES] = {}, high[PASSES] = {};
+    float squares = 0;
+    UNROLL for (u32 pass = 0; pass < PASSES; pass++) {
+      if (within(pass) >= S::HEAD_DIM) continue;
+      const float* at = sums + (u64(row) * ALL_HEADS + head) * S::HEAD_DIM + within(pass);
+      const float2 a = low[pass] = load<float2>(at), b = high[pass] = load<float2>(at + 16);
+      squares += a.x * a.x + a.y * a.y + b.x * b.x + b.y * b.y;
+    }
+    const bool is_query = head < S::HEADS;
+    const float mean = fold_lanes(squares, Sum{}) * (1.0f / S::HEAD_DIM);
+    const float scale = rsqrtf(mean + (is_query ? float(S::QUERY_EPS) : float(S::KEY_EPS)));
+    UNROLL for (u32 pass = 0; pass < PASSES; pass++) {
+      if (within(pass) >= S::HEAD_DIM) continue;
+      const u32 column = head * S::HEAD_DIM + within(pass);
+      float4 four = {low[pass].x, low[pass].y, high[pass].x, high[pass].y};
+      if (head < S::HEADS + S::KV_HEADS) {
+        const float* gain = (is_query ? query_gain : key_gain) + Qkv<S>::place(column);
+        const float2 a = load<float2>(gain), b = load<float2>(gain + Qkv<S>::APART);
+        four = {four.x * scale * a.x, four.y * scale * a.y, four.z * scale * b.x, four.w * scale * b.y};
+      }
+      epilogue.finish(epilogue.fetch(row, column), row, column, four);
+    }
+  }
+};

@@ -1,0 +1,151 @@
+//! A model compiled for CUDA, as data: where everything lies in device memory, and which kernels
+//! run in which order. The compiler writes a [`Program`] and the backend follows it, so the backend
+//! knows no model family and the plan's byte counts are the allocator's.
+
+mod launch;
+pub mod meaning;
+mod weights;
+pub mod wire;
+
+use std::ops::Range;
+
+pub use launch::{Address, Argument, Count, Extent, Kernel, Launch};
+use serde::{Deserialize, Serialize};
+pub use weights::*;
+
+/// One worker's model.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    /// The compute capability that the cubins are for: 90 for sm_90.
+    pub arch: u32,
+    /// The device as the spec names it.
+    pub device_name: String,
+    /// The format of activations and of the cache.
+    pub precision: Format,
+    pub vocab: u32,
+    /// In tokens.
+    pub context: u32,
+    pub page: u32,
+    /// The most rows in a step.
+    pub chunk: u32,
+    /// The most spans and samples in a step.
+    pub batch: u32,
+    /// In the order of the cubins.
+    pub kernels: Vec<Kernel>,
+    /// The index of the kernel that scrubs pages.
+    pub scrub: usize,
+    /// The index of the kernel that checks, exports and imports pages.
+    pub transfer: usize,
+    /// Starts a step on every device. [`Address::Common`] points into its weights.
+    pub prelude: Section,
+    /// Follows the prelude on the first device.
+    pub embed: Section,
+    /// Each distinct kind of layer, once.
+    pub blocks: Vec<Section>,
+    /// Each layer's index into `blocks`.
+    pub layers: Vec<usize>,
+    /// Ends a step on the last device.
+    pub head: Section,
+    /// One for each device, in pipeline order.
+    pub stages: Vec<Stage>,
+    pub buffers: wire::Buffers,
+    /// The activations that one device hands to the next.
+    pub carried: Vec<Values>,
+}
+
+/// Some ops and their weights.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Section {
+    pub weights: Vec<Weight>,
+    pub weight_bytes: u64,
+    /// The bytes that a token caches here; zero outside layers.
+    pub row_bytes: u64,
+    /// How far into the scratch buffer its ops reach.
+    pub scratch_bytes: u64,
+    pub ops: Vec<Op>,
+}
+
+/// One op of the graph.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Op {
+    /// In order. Each applies to some sizes of step only.
+    pub launches: Vec<Launch>,
+    /// What the launches compute, for the self-test.
+    pub meaning: meaning::Meaning,
+}
+
+/// One device's share of the model.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stage {
+    pub layers: Range<usize>,
+}
+
+/// How numbers are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Format {
+    Bf16,
+    F32,
+    U32,
+    /// e4m3, for matrices only.
+    Fp8,
+}
+
+impl Format {
+    /// The size of one number.
+    pub fn bytes(self) -> u64 {
+        match self {
+            Format::Fp8 => 1,
+            Format::Bf16 => 2,
+            Format::F32 | Format::U32 => 4,
+        }
+    }
+}
+
+/// An activation in the scratch buffer: `width` numbers for each row, `stride` numbers apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Values {
+    /// In bytes.
+    pub offset: u64,
+    pub width: u64,
+    pub stride: u64,
+    pub format: Format,
+}
+
+impl Program {
+    /// What a device runs, in order, and so also the order of its weights. Layers come with their
+    /// number.
+    pub fn sections(&self, stage: usize) -> impl Iterator<Item = (&Section, Option<usize>)> {
+        let layers = self.stages[stage].layers.clone();
+        [(&self.prelude, None)]
+            .into_iter()
+            .chain((stage == 0).then_some((&self.embed, None)))
+            .chain(layers.map(|layer| (self.block(layer), Some(layer))))
+            .chain((stage + 1 == self.stages.len()).then_some((&self.head, None)))
+    }
+
+    /// The section that `layer` runs.
+    pub fn block(&self, layer: usize) -> &Section {
+        &self.blocks[self.layers[layer]]
+    }
+
+    /// The size of a device's weight buffer.
+    pub fn weight_bytes(&self, stage: usize) -> u64 {
+        self.sections(stage).map(|(section, _)| section.weight_bytes).sum()
+    }
+
+    /// The size of a device's scratch buffer.
+    pub fn scratch_bytes(&self, stage: usize) -> u64 {
+        self.sections(stage).map(|(section, _)| section.scratch_bytes).max().unwrap_or(0)
+    }
+
+    /// The bytes that one token caches on a device.
+    pub fn token_bytes(&self, stage: usize) -> u64 {
+        self.sections(stage).map(|(section, _)| section.row_bytes).sum()
+    }
+
+    /// The bytes of one page on a device, stamps included.
+    pub fn page_bytes(&self, stage: usize) -> u64 {
+        let stamps = self.stages[stage].layers.len() as u64 * wire::STAMP_BYTES;
+        u64::from(self.page) * self.token_bytes(stage) + stamps
+    }
+}

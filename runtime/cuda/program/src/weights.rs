@@ -1,0 +1,145 @@
+//! Weights: where they come from in a checkpoint, and how they lie on a device.
+//!
+//! A matrix is packed in the order in which a warp's tensor-core instructions want it, so that a
+//! matmul reads it as one stream of 16-byte loads. It is cut into *strips* of 32 rows, each of two
+//! *tiles* of 16, and a strip into *chunks* of 32 columns. `kernels/weights.cu` describes a chunk.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Address, Format};
+
+/// The rows of a tile.
+pub const TILE: u64 = 16;
+
+/// The rows of a strip, and the columns of a chunk.
+pub const STRIP: u64 = 2 * TILE;
+
+/// Every buffer and matrix starts at a multiple of this many bytes.
+pub const ALIGNMENT: u64 = 256;
+
+/// Something to load. `{layer}` and `{expert}` in a name stand for numbers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Weight {
+    Matrix(Matrix),
+    Vector(Vector),
+    /// f32 values that the compiler worked out.
+    Constant(Address, Vec<f32>),
+}
+
+/// A checkpoint's tensor. A vector has one column.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tensor {
+    pub name: String,
+    pub rows: u64,
+    pub columns: u64,
+}
+
+/// Vectors end to end, as f32, padded with zeros to whole strips.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vector {
+    pub address: Address,
+    pub parts: Vec<Tensor>,
+    /// A bias is in the order of its matrix's rows.
+    pub order: Order,
+}
+
+impl Vector {
+    /// The values on the device.
+    pub fn length(&self) -> u64 {
+        self.parts.iter().map(|part| part.rows).sum::<u64>().next_multiple_of(STRIP)
+    }
+}
+
+/// `count` packed matrices of one shape, end to end: one for each expert or head, or just one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Matrix {
+    pub address: Address,
+    pub count: u64,
+    /// The last strip is padded with zeros.
+    pub rows: u64,
+    pub columns: u64,
+    pub format: Format,
+    pub parts: Vec<Tensor>,
+    pub cut: Cut,
+    pub order: Order,
+}
+
+/// How matrix `i` is taken from its parts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cut {
+    /// The parts of expert `i`, one below the other.
+    Stacked,
+    /// The one part's rows from `i * period + first`.
+    Rows { first: u64, period: u64 },
+    /// The transpose of the one part's rows from `i * period`.
+    Transposed { period: u64 },
+}
+
+/// Which tiles share a strip, and with that which outputs meet in one thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Order {
+    Plain,
+    /// In each run of this many rows, a tile of the first half is paired with the same tile of the
+    /// second: gate with up, or the two halves of a head that rope turns together.
+    Halves(u64),
+}
+
+impl Order {
+    /// The first of the 16 rows that packed tile `tile` holds.
+    pub fn first_row(self, tile: u64) -> u64 {
+        match self {
+            Order::Plain => tile * TILE,
+            Order::Halves(run) => {
+                let (start, within) = (tile * TILE / run * run, tile % (run / TILE));
+                start + within % 2 * (run / 2) + within / 2 * TILE
+            }
+        }
+    }
+
+    /// Where `row` is among the packed rows.
+    pub fn place(self, row: u64) -> u64 {
+        match self {
+            Order::Plain => row,
+            Order::Halves(run) => {
+                let (half, within) = (row % run / (run / 2), row % (run / 2));
+                row / run * run + within / TILE * STRIP + half * TILE + within % TILE
+            }
+        }
+    }
+}
+
+impl Matrix {
+    /// The strips of one matrix.
+    pub fn strips(&self) -> u64 {
+        self.rows.div_ceil(STRIP)
+    }
+
+    /// The size of a strip's values.
+    pub fn strip_bytes(&self) -> u64 {
+        STRIP * self.columns * self.format.bytes()
+    }
+
+    /// The columns of an fp8 tile that share a scale. A head's rows need not start where the
+    /// checkpoint's blocks do, so once transposed they have a scale for every chunk.
+    pub fn scale_columns(&self) -> u64 {
+        match self.cut {
+            Cut::Transposed { .. } => STRIP,
+            Cut::Stacked | Cut::Rows { .. } => 128,
+        }
+    }
+
+    /// The size of a strip's scales, `[columns / scale_columns][tile]` f32. All strips' scales
+    /// follow all strips' values.
+    pub fn strip_scale_bytes(&self) -> u64 {
+        match self.format {
+            Format::Fp8 => self.columns.div_ceil(self.scale_columns()) * 8,
+            _ => 0,
+        }
+    }
+
+    /// The distance from one matrix to the next.
+    pub fn bytes_each(&self) -> u64 {
+        let strip = self.strip_bytes() + self.strip_scale_bytes();
+        (self.strips() * strip).next_multiple_of(ALIGNMENT)
+    }
+}

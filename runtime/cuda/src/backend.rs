@@ -1,0 +1,272 @@
+//! The backend: steps in flight through a pipeline of one or more devices.
+//!
+//! Each device has one stream, and a step is queued on all of them at once. Events hold a device
+//! until the one before it has computed the step, and until the one after it has fetched the last.
+//! The host waits once a step, for its results.
+
+use std::collections::VecDeque;
+
+use plimsoll_capacity::Capacity;
+use plimsoll_checkpoint::Weights;
+use plimsoll_cuda_program::{Count, Program, wire};
+use plimsoll_engine::backend::{Backend, BackendInfo, Check, Depth, Fault, Fill, TransferError};
+use plimsoll_engine::step::{PageRef, Step, StepLimits, StepOutput};
+
+use crate::device::{self, Counts, Device};
+use crate::driver::{self, Event, Pinned};
+use crate::encode::{Encoded, decode, encode};
+use crate::pages::{self, Pool};
+use crate::{Error, selftest, upload};
+
+/// The host's side of one step. From submission until `done`, the devices own its buffers.
+struct Flight {
+    input: Pinned,
+    output: Pinned,
+    done: Event,
+    counts: Counts,
+}
+
+pub struct Cuda {
+    pub program: Program,
+    pub devices: Vec<Device>,
+    info: BackendInfo,
+    idle: Vec<Flight>,
+    /// Oldest first.
+    flying: VecDeque<Flight>,
+    /// The last device has sent its slots to the first.
+    slots_sent: Event,
+    staging: Pinned,
+    /// Once a step has failed, the streams' state is unknown.
+    fault: Option<Fault>,
+}
+
+/// Holds hand-written proofs to the kernels that they are used with.
+fn check_proof(program: &Program, capacity: &Capacity) -> Result<(), Error> {
+    let shape = (program.context.into(), program.page.into(), program.stages.len());
+    let proved = (capacity.context().0, capacity.page().0, capacity.devices().len());
+    if shape != proved {
+        let message =
+            format!("context, page and devices are {shape:?}, and {proved:?} were proved");
+        return Err(Error::Mismatch(message));
+    }
+    for (stage, budget) in capacity.devices().iter().enumerate() {
+        let sizes = [
+            ("weights", program.weight_bytes(stage), budget.weights),
+            ("a page", program.page_bytes(stage), budget.page_bytes),
+            ("scratch", program.scratch_bytes(stage), budget.scratch),
+        ];
+        if let Some((what, needed, proved)) = sizes.iter().find(|size| size.1 > size.2.0) {
+            let message = format!("GPU {stage} needs {needed} bytes for {what}, not {}", proved.0);
+            return Err(Error::Mismatch(message));
+        }
+    }
+    Ok(())
+}
+
+fn info(program: &Program, devices: &[Device], capacity: Capacity) -> BackendInfo {
+    let names: Vec<&str> = devices.iter().map(|device| device.gpu.name.as_str()).collect();
+    let layers = 0..program.layers.len();
+    BackendInfo {
+        capacity,
+        processor: format!("cuda/sm_{}", program.arch),
+        description: names.join(", "),
+        vocab: program.vocab,
+        limits: StepLimits {
+            rows: program.chunk as usize,
+            sequences: program.batch as usize,
+            slots: wire::slots(program.batch),
+            adjustments: wire::adjustments(program.vocab),
+        },
+        // One step for each device to run, and one for the host to prepare.
+        in_flight: devices.len() + 1,
+        stages: devices.len(),
+        row_bytes: layers.map(|layer| program.block(layer).row_bytes as usize).collect(),
+        allocated: (devices.iter())
+            .map(|Device { weights, pool, scratch, .. }| plimsoll_engine::backend::Allocated {
+                weights: weights.bytes,
+                pool: pool.bytes,
+                scratch: scratch.bytes,
+            })
+            .collect(),
+    }
+}
+
+impl Cuda {
+    pub fn load(
+        program: Program,
+        cubins: &[&[u8]],
+        capacity: Capacity,
+        weights: &Weights,
+        threads: Option<usize>,
+    ) -> Result<Cuda, Error> {
+        check_proof(&program, &capacity)?;
+        let (needed, found) = (program.stages.len(), driver::start()?);
+        if found < needed {
+            return Err(Error::TooFewDevices { device: program.device_name, needed, found });
+        }
+        let inspect = |stage| device::inspect(&program, stage, &capacity);
+        let gpus = (0..needed).map(inspect).collect::<Result<Vec<_>, _>>()?;
+        for (gpu, next) in gpus.iter().zip(gpus.iter().cycle().skip(1)).filter(|_| needed > 1) {
+            gpu.befriend(next).and(next.befriend(gpu))?;
+        }
+        let prepare = |(stage, gpu)| Device::new(gpu, &program, stage, cubins, &capacity);
+        let devices = gpus.into_iter().enumerate().map(prepare).collect::<Result<Vec<_>, _>>()?;
+        upload::all(&program, &devices, weights, threads)?;
+
+        let (info, last) = (info(&program, &devices, capacity), &devices[needed - 1].gpu);
+        let wire::Buffers { results, bad, counts, end, .. } = program.buffers;
+        let flight = |_| {
+            let (input, output) =
+                (Pinned::new(last, end - bad)?, Pinned::new(last, counts - results)?);
+            Ok(Flight { input, output, done: Event::new(last)?, counts: Counts::default() })
+        };
+        Ok(Cuda {
+            idle: (0..info.in_flight).map(flight).collect::<Result<_, Fault>>()?,
+            flying: VecDeque::with_capacity(info.in_flight),
+            slots_sent: Event::new(last)?,
+            staging: Pinned::new(last, pages::staging_bytes(&program, capacity.allocated().0))?,
+            fault: None,
+            info,
+            program,
+            devices,
+        })
+    }
+
+    pub fn pool(&mut self) -> Pool<'_> {
+        let Cuda { program, devices, info, staging, .. } = self;
+        Pool { program, devices, pages: info.capacity.allocated().0, staging }
+    }
+
+    fn healthy(&self) -> Result<(), Fault> {
+        self.fault.clone().map_or(Ok(()), Err)
+    }
+
+    /// Queues an encoded step on every device.
+    ///
+    /// # Safety
+    /// `flight.input` holds `encoded`, and the host must leave both of the flight's buffers alone
+    /// until `flight.done` has happened.
+    unsafe fn queue(
+        &self,
+        flight: &mut Flight,
+        encoded: &Encoded,
+        carries: bool,
+    ) -> Result<(), Fault> {
+        let Cuda { program, devices, .. } = self;
+        let wire::Buffers { slots, results, bad, .. } = program.buffers;
+        let (first, last) = (&devices[0], &devices[devices.len() - 1]);
+        if carries && devices.len() > 1 {
+            // Every earlier step has left the first device by the time the last one gets here.
+            last.scratch.copy_to(&first.scratch, slots, results - slots, &last.gpu)?;
+            self.slots_sent.record()?;
+            first.gpu.wait_for(&self.slots_sent)?;
+        }
+        let input = &*flight.input.bytes();
+        for device in devices {
+            let next = devices.get(device.stage + 1);
+            if let Some(next) = next {
+                device.gpu.wait_for(&next.received)?;
+            }
+            let sampling = encoded.sampling.iter().filter(|_| next.is_none());
+            for range in encoded.common.iter().chain(sampling).filter(|range| !range.is_empty()) {
+                let part = &input[(range.start - bad) as usize..(range.end - bad) as usize];
+                // SAFETY: `done` comes after every device's copies, and the caller waits for it.
+                unsafe { device.scratch.start_write(range.start, part) }?;
+            }
+            if device.stage > 0 {
+                self.hand_over(&devices[device.stage - 1], device, encoded.counts)?;
+            }
+            // SAFETY: the copies above put the encoded step in place.
+            unsafe { device.queue_step(program, encoded.counts) }?;
+            if next.is_some() {
+                device.computed.record()?;
+            }
+        }
+        // SAFETY: as for the input.
+        unsafe { last.scratch.start_read(results, flight.output.bytes()) }?;
+        flight.done.record()
+    }
+
+    /// Copies a step's activations and stamp flags from one device to the next.
+    fn hand_over(&self, from: &Device, to: &Device, counts: Counts) -> Result<(), Fault> {
+        let copy = |offset, bytes| from.scratch.copy_to(&to.scratch, offset, bytes, &to.gpu);
+        to.gpu.wait_for(&from.computed)?;
+        copy(self.program.buffers.bad, 4 * u64::from(counts.of(Count::Spans)))?;
+        for values in &self.program.carried {
+            let rows = u64::from(counts.of(Count::Rows));
+            copy(values.offset, rows * values.stride * values.format.bytes())?;
+        }
+        to.received.record()
+    }
+}
+
+impl Backend for Cuda {
+    fn info(&self) -> &BackendInfo {
+        &self.info
+    }
+
+    fn submit(&mut self, step: &Step) -> Result<(), Fault> {
+        self.healthy()?;
+        let too_many = || Fault("the engine submitted more steps than may be in flight".to_owned());
+        let pages = self.info.capacity.allocated().0;
+        let flight = self.idle.last_mut().ok_or_else(too_many)?;
+        let encoded = encode(step, &self.program, pages, flight.input.words())?;
+        let mut flight = self.idle.pop().ok_or_else(too_many)?;
+        flight.counts = encoded.counts;
+        let carries = step.spans.iter().any(|span| span.carried);
+        // SAFETY: the flight stays in `flying`, even if queueing fails, until `complete` has waited
+        // for it or `drop` for every stream.
+        let queued = unsafe { self.queue(&mut flight, &encoded, carries) };
+        self.flying.push_back(flight);
+        self.fault = queued.err();
+        self.healthy()
+    }
+
+    fn complete(&mut self, output: &mut StepOutput) -> Result<(), Fault> {
+        self.healthy()?;
+        let none = || Fault("the engine waited for a step that it had not submitted".to_owned());
+        self.fault = self.flying.front().ok_or_else(none)?.done.wait().err();
+        self.healthy()?;
+        let mut flight = self.flying.pop_front().ok_or_else(none)?;
+        decode(flight.output.words(), &self.program, flight.counts, output);
+        self.idle.push(flight);
+        Ok(())
+    }
+
+    fn scrub(&mut self, pages: &[PageRef], fill: Fill) -> Result<(), Fault> {
+        self.pool().scrub(pages, fill)
+    }
+
+    fn export(
+        &mut self,
+        pages: &[PageRef],
+        layer: usize,
+        rows: usize,
+        out: &mut [u8],
+    ) -> Result<(), TransferError> {
+        self.pool().export(pages, layer, rows, out)
+    }
+
+    fn import(
+        &mut self,
+        pages: &[PageRef],
+        layer: usize,
+        rows: usize,
+        data: &[u8],
+    ) -> Result<(), TransferError> {
+        self.pool().import(pages, layer, rows, data)
+    }
+
+    fn selftest(&mut self, depth: Depth) -> Result<Vec<Check>, Fault> {
+        selftest::run(self, depth)
+    }
+}
+
+impl Drop for Cuda {
+    /// One device's stream may still be using another's memory, or the host's.
+    fn drop(&mut self) {
+        for device in &self.devices {
+            let _ = device.gpu.synchronise();
+        }
+    }
+}

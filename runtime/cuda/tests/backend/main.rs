@@ -1,0 +1,6 @@
+//! The backend and its kernels on the simulator, with random weights. These tests need NVRTC.
+
+mod isolation;
+mod pipeline;
+mod shapes;
+mod support;

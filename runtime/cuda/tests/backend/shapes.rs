@@ -1,0 +1,117 @@
+//! Every kernel against its plain twin: for the small checkpoints, real models and awkward shapes.
+
+use plimsoll_capacity::Tokens;
+use plimsoll_dsl::model::{Attention, Ffn, Keys, Model, Pairing};
+use plimsoll_dsl::plan::{Precision, Target};
+use plimsoll_engine::backend::Depth;
+
+use crate::support::{Roomy, capacity, family, isolated, models, passes_selftest, small, target};
+
+#[test]
+fn the_small_checkpoints_kernels_match_their_twins() {
+    isolated(&[], || {
+        for name in ["llama", "qwen2_yarn", "qwen3", "qwen3_moe", "glm_moe_dsa", "glm_fp8"] {
+            for precision in [Precision::Bf16, Precision::F32] {
+                let capacity = small::<Roomy>();
+                passes_selftest(
+                    &family(name),
+                    &target(&capacity, precision),
+                    capacity,
+                    Depth::Full,
+                );
+            }
+        }
+    });
+}
+
+/// One layer of each, at its published shape.
+fn real_dense_models() {
+    for mut model in
+        [models("models/smollm2/model.plim"), models("models/llama/model.plim")].concat()
+    {
+        model.layers.truncate(1);
+        // One table to generate instead of two; the kernels are the same.
+        model.tied_head = true;
+        let capacity = capacity::<8192, 8192, 16, Roomy>();
+        let target = Target { chunk: Tokens(2048), batch: 8, ..target(&capacity, Precision::Bf16) };
+        passes_selftest(&model, &target, capacity, Depth::StartUp);
+    }
+}
+
+#[test]
+fn the_135m_1b_and_8b_kernels_match_their_twins_on_sm_90() {
+    isolated(&[], real_dense_models);
+}
+
+#[test]
+fn the_135m_1b_and_8b_kernels_match_their_twins_on_sm_80() {
+    isolated(&[("GPU_SIM_ARCH", "sm_80")], real_dense_models);
+}
+
+#[test]
+fn glm_5_3s_kernels_match_their_twins() {
+    isolated(&[], || {
+        let mut model = models("models/glm-5-3/model.plim").remove(0);
+        // A dense layer with an indexer, and a layer of experts that shares its selection.
+        model.layers = model.layers[2..4].to_vec();
+        let Ffn::Experts(experts) = &mut model.layers[1].ffn else { panic!("layer 3 has experts") };
+        (experts.count, model.vocab) = (9, 4_001);
+        let capacity = capacity::<1_048_576, 1_048_576, 16, Roomy>();
+        let target = Target { chunk: Tokens(2048), batch: 8, ..target(&capacity, Precision::Bf16) };
+        passes_selftest(&model, &target, capacity, Depth::StartUp);
+    });
+}
+
+/// Shapes that no checkpoint here has, a layer of each.
+fn awkward_model() -> Model {
+    let mut model = Model { vocab: 8_783, hidden: 160, ..family("qwen3_moe") };
+    let layer = model.layers[0];
+    let Attention::Grouped(grouped) = layer.attention else { panic!("qwen3 is grouped") };
+    model.layers.clear();
+    for (heads, kv_heads, head_dim) in [(2, 2, 256), (17, 1, 96)] {
+        let mut grouped = plimsoll_dsl::model::Grouped { heads, kv_heads, head_dim, ..grouped };
+        (grouped.qkv_bias, grouped.output_bias, grouped.qk_norm) = (true, true, head_dim == 256);
+        grouped.rope.pairing = Pairing::Neighbours;
+        model
+            .layers
+            .push(plimsoll_dsl::model::Layer { attention: Attention::Grouped(grouped), ..layer });
+    }
+    let mut layer = family("glm_moe_dsa").layers[1];
+    let (Attention::Latent(latent), Ffn::Experts(experts)) = (&mut layer.attention, &mut layer.ffn)
+    else {
+        panic!("GLM's second layer is latent, with experts")
+    };
+    (latent.keys, latent.heads, latent.kv_rank, latent.rope.pairing) =
+        (Keys::All, 3, 96, Pairing::Halves);
+    (experts.count, experts.active, experts.normalise) = (33, 7, false);
+    model.layers.push(layer);
+    model
+}
+
+#[test]
+fn awkward_shapes_match_their_twins_with_long_pages_and_little_shared_memory() {
+    isolated(&[("GPU_SIM_ARCH", "sm_89")], || {
+        let capacity = capacity::<2_783, 3_072, 256, Roomy>();
+        let target = Target { batch: 3, ..target(&capacity, Precision::Bf16) };
+        passes_selftest(&awkward_model(), &target, capacity, Depth::Full);
+    });
+}
+
+#[test]
+fn the_self_test_notices_each_kernel_that_does_nothing() {
+    let skipped = std::env::var("GPU_SIM_SKIP");
+    for kernel in ["check_stamps", "matmul_residual_tiled", "matmul_qkv_stream32", "sample"] {
+        if skipped.as_deref().is_ok_and(|skipped| skipped != kernel) {
+            continue;
+        }
+        isolated(&[("GPU_SIM_SKIP", kernel)], || {
+            let result =
+                crate::support::load(&family("llama"), small::<Roomy>()).selftest(Depth::StartUp);
+            // A kernel that leaves rows unstamped stops the self-test, which refuses as well.
+            if let Ok(checks) = result {
+                let failed = checks.iter().find(|check| !check.passed()).expect("a check fails");
+                assert!(failed.kernel.contains(kernel), "{failed:?}");
+            }
+        });
+    }
+}

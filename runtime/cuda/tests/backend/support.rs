@@ -1,0 +1,179 @@
+//! Compiles a model and loads it on simulated GPUs.
+
+use std::path::Path;
+use std::process::Command;
+
+use plimsoll_capacity::{Capacity, Device, Devices, Fits, Pool, Tokens, Window};
+use plimsoll_checkpoint::Weights;
+use plimsoll_codegen::cuda::compile;
+use plimsoll_codegen::graph::Graph;
+use plimsoll_dsl::model::Model;
+use plimsoll_dsl::plan::{Precision, Processor, Target, WeightFormat};
+use plimsoll_engine::backend::{Backend, Depth};
+use plimsoll_engine::step::{PageRef, Pick, Sample, Span, Step, StepOutput};
+
+/// A budget that any model here is within.
+pub type Roomy = Device<{ 1 << 62 }, { 1 << 40 }, { 1 << 30 }, { 1 << 40 }, 0>;
+
+pub fn capacity<const CONTEXT: u64, const POOL: u64, const PAGE: u64, D: Devices>() -> Capacity {
+    Fits::<Window<CONTEXT, CONTEXT, 1, 10_000>, Pool<POOL, PAGE>, D>::PROOF
+}
+
+/// The pool of the end-to-end tests, whose cubins these tests share.
+pub fn small<D: Devices>() -> Capacity {
+    capacity::<1024, 8192, 16, D>()
+}
+
+/// The models of a spec, by its path from the repository's root.
+pub fn models(spec: &str) -> Vec<Model> {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(spec);
+    plimsoll_dsl::models(&path, &mut plimsoll_codegen::read)
+        .unwrap_or_else(|errors| panic!("{errors}"))
+}
+
+pub fn family(name: &str) -> Model {
+    models(&format!("tests/fixtures/specs/{name}.plim")).remove(0)
+}
+
+/// The simulated architecture.
+fn arch() -> u32 {
+    std::env::var("GPU_SIM_ARCH").map_or(90, |arch| arch["sm_".len()..].parse().unwrap())
+}
+
+pub fn target(capacity: &Capacity, precision: Precision) -> Target {
+    Target {
+        processor: Processor::Cuda { arch: arch() },
+        device_name: "simulated".to_owned(),
+        devices: capacity.devices().len() as u32,
+        precision,
+        weights: WeightFormat::Stored,
+        context: capacity.context(),
+        page: capacity.page(),
+        chunk: Tokens(200),
+        batch: 32,
+    }
+}
+
+pub fn load_for(model: &Model, target: &Target, capacity: Capacity) -> Box<dyn Backend> {
+    let compiled =
+        compile(&Graph::new(model, target), target).unwrap_or_else(|error| panic!("{error}"));
+    let cubins: Vec<&[u8]> = compiled.cubins.iter().map(Vec::as_slice).collect();
+    let program = serde_json::to_string(&compiled.program).unwrap();
+    let backend = plimsoll_cuda::load(&program, &cubins, capacity, &Weights::random(1), None);
+    let backend = backend.unwrap_or_else(|error| panic!("{error}"));
+    for (allocated, planned) in
+        backend.info().allocated.iter().zip(plimsoll_codegen::measure(model, target))
+    {
+        let pool = capacity.allocated().0 * planned.page_bytes.0;
+        assert_eq!(
+            [allocated.weights, allocated.pool, allocated.scratch],
+            [planned.weights.0, pool, planned.scratch.0]
+        );
+    }
+    backend
+}
+
+pub fn load(model: &Model, capacity: Capacity) -> Box<dyn Backend> {
+    load_for(model, &target(&capacity, Precision::Bf16), capacity)
+}
+
+/// Runs the self-test, which must pass and, if it is the full one, reach every kernel.
+pub fn passes_selftest(model: &Model, target: &Target, capacity: Capacity, depth: Depth) {
+    let checks = load_for(model, target, capacity).selftest(depth).unwrap();
+    let failed: Vec<_> = checks.iter().filter(|check| !check.passed()).collect();
+    assert!(failed.is_empty(), "{} at {:?}: {failed:#?}", model.name, target.precision);
+    let worst = checks.iter().max_by(|a, b| a.error.total_cmp(&b.error)).unwrap();
+    println!(
+        "{} at {:?}: {} checks, the worst {worst:?}",
+        model.name,
+        target.precision,
+        checks.len()
+    );
+    for kernel in compile(&Graph::new(model, target), target).unwrap().program.kernels {
+        let ran = checks
+            .iter()
+            .any(|check| check.kernel.split([' ', ',']).any(|word| word == kernel.name));
+        assert!(ran, "{}: the self-test never ran {}", model.name, kernel.name);
+    }
+}
+
+/// Runs the calling test in a process of its own with these variables set. The simulator reads its
+/// settings once, and a fault in one test would fail every other in the process.
+pub fn isolated(settings: &[(&str, &str)], test: impl FnOnce()) {
+    const INSIDE: &str = "PLIMSOLL_ISOLATED_TEST";
+    if std::env::var_os(INSIDE).is_some() {
+        return test();
+    }
+    let name = std::thread::current().name().unwrap().to_owned();
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args([&name, "--exact", "--nocapture"]).env(INSIDE, "1").envs(settings.iter().copied());
+    let output = command.output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    println!("{text}");
+}
+
+/// A sequence, and how far it has run.
+#[derive(Clone)]
+pub struct Sequence {
+    pub slot: u32,
+    pub pages: Vec<PageRef>,
+    pub position: u32,
+}
+
+impl Sequence {
+    /// Sequence `slot`, on 16 pages of a new pool from page `first`.
+    pub fn new(slot: u32, first: u32) -> Sequence {
+        let pages = (first..first + 16).rev().map(|id| PageRef { id, generation: 0 }).collect();
+        Sequence { slot, pages, position: 0 }
+    }
+
+    /// Adds its next `rows` rows to `step`, with a greedy sample of the last. Zero rows stands for
+    /// one, whose token the backend chose.
+    pub fn join(&mut self, step: &mut Step, rows: u32) {
+        let (first, page, length) =
+            (step.tokens.len() as u32, step.pages.len() as u32, rows.max(1));
+        let (position, end) = (self.position, self.position + length);
+        step.tokens.extend((position..end).map(|at| (at * at + 31 * self.slot) % 400));
+        step.pages.extend(&self.pages[..end.div_ceil(16) as usize]);
+        let (row, span) = (first + length - 1, step.spans.len() as u32);
+        step.samples.push(Sample {
+            row,
+            span,
+            pick: Pick::Greedy,
+            adjustments: 0..0,
+            mask: None,
+            logprobs: Some(5),
+        });
+        let pages = page..step.pages.len() as u32;
+        step.spans.push(Span {
+            rows: first..first + length,
+            position,
+            pages,
+            slot: self.slot,
+            carried: rows == 0,
+        });
+        self.position = end;
+    }
+}
+
+pub fn step<const N: usize>(parts: [(&mut Sequence, u32); N]) -> Step {
+    let mut step = Step::default();
+    parts.into_iter().for_each(|(sequence, rows)| sequence.join(&mut step, rows));
+    step
+}
+
+/// Runs `steps` with as many in flight as the backend allows.
+pub fn run(backend: &mut dyn Backend, steps: &[Step]) -> Vec<StepOutput> {
+    let mut outputs = vec![StepOutput::default(); steps.len()];
+    let ahead = backend.info().in_flight - 1;
+    for index in 0..steps.len() + ahead {
+        if let Some(step) = steps.get(index) {
+            backend.submit(step).unwrap();
+        }
+        if let Some(done) = index.checked_sub(ahead) {
+            backend.complete(&mut outputs[done]).unwrap();
+        }
+    }
+    outputs
+}
