@@ -95,6 +95,10 @@ table! {
         let carried = a[0].unbounded_shr(32u32.wrapping_sub(by)) | a[0].unbounded_shl(by.wrapping_sub(32));
         [a[0].unbounded_shl(by), a[1].unbounded_shl(by) | carried]
     }),
+    "bfi.b64" => lanes!(|field: u64, into: u64, start: u32, length: u32| -> u64 {
+        let place = (!u64::MAX.unbounded_shl(length & 0xff)).unbounded_shl(start & 0xff);
+        into & !place | field.unbounded_shl(start & 0xff) & place
+    }),
     "shr.u64" => lanes!(|a: u64, by: u32| -> u64 { a.unbounded_shr(by) }),
     "shr.s64" => lanes!(|a: i64, by: u32| -> i64 { a >> by.min(63) }),
 
@@ -162,6 +166,9 @@ table! {
     "max.f32" => lanes!(|a: f32, b: f32| -> f32 {
         if a == b { f32::from_bits(a.to_bits() & b.to_bits()) } else { a.max(b) }
     }),
+    "fma.rn.bf16x2" => lanes!(|a: u32, b: u32, c: u32| -> u32 {
+        fma_bf16(a >> 16, b >> 16, c >> 16) << 16 | fma_bf16(a, b, c)
+    }),
     "add.f64" | "add.rn.f64" => lanes!(|a: f64, b: f64| -> f64 { a + b }),
     "sub.f64" | "sub.rn.f64" => lanes!(|a: f64, b: f64| -> f64 { a - b }),
     "mul.f64" | "mul.rn.f64" => lanes!(|a: f64, b: f64| -> f64 { a * b }),
@@ -176,6 +183,7 @@ table! {
     "cvt.rn.f32.u32" => lanes!(|a: u32| -> f32 { a as f32 }),
     "cvt.rn.f32.s16" => lanes!(|a: i16| -> f32 { a.into() }),
     "cvt.rzi.s32.f32" => lanes!(|a: f32| -> i32 { a as i32 }),
+    "cvt.rzi.u32.f32" => lanes!(|a: f32| -> u32 { a as u32 }),
     "cvt.rzi.u64.f32" => lanes!(|a: f32| -> u64 { if a.is_nan() { 1 << 63 } else { a as u64 } }),
     "cvt.rni.s32.f32" => lanes!(|a: f32| -> i32 { a.round_ties_even() as i32 }),
     "cvt.rni.f32.f32" => lanes!(|a: f32| -> f32 { a.round_ties_even() }),
@@ -219,6 +227,17 @@ fn flush(value: f32) -> f32 {
 fn to_bf16(value: f32) -> u32 {
     let bits = value.to_bits();
     if value.is_nan() { 0x7fff } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16 }
+}
+
+/// On the words' low halves. Rounding to odd on the way through f32 keeps the last rounding correct.
+#[inline(always)]
+fn fma_bf16(a: u32, b: u32, c: u32) -> u32 {
+    let widen = |word: u32| f64::from(f32::from_bits(word << 16));
+    let (sum, lost) = two_sum(widen(a) * widen(b), widen(c));
+    let nearest = sum as f32;
+    let excess = (f64::from(nearest) - sum - lost) * 1f64.copysign(sum);
+    let truncated = nearest.to_bits() - u32::from(excess > 0.0);
+    to_bf16(f32::from_bits(truncated | u32::from(excess.abs() > 0.0)))
 }
 
 /// `expf` is built on this. It rounds the negated sum up, which also gives zero its right sign.
