@@ -99,10 +99,11 @@ pub enum Failure {
     Stamp,
     #[error("only {written} of the {expected} KV rows before this token were written")]
     ShortKv { written: u32, expected: u32 },
+    /// `interrupted`: a transfer began, so a fresh hand-off may succeed.
     #[error(
         "the prompt's KV was not handed off, and its {tokens} tokens are more than the {limit} that this worker may recompute"
     )]
-    HandOff { tokens: u32, limit: u32 },
+    HandOff { tokens: u32, limit: u32, interrupted: bool },
     #[error("{0}")]
     Unavailable(crate::Health),
 }

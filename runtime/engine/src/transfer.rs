@@ -17,6 +17,8 @@ pub(crate) struct Transfer {
     pub hold: Option<(HoldId, Duration)>,
     pub source: Option<Box<dyn FnOnce(Import) + Send>>,
     pub recompute_limit: Option<u32>,
+    /// An import began and did not supply every row.
+    pub interrupted: bool,
 }
 
 /// Consecutive rows of one layer. They start at a page boundary.

@@ -185,7 +185,7 @@ impl Scheduler {
             return self.end(index, Err(Failure::ShortKv { written, expected }));
         }
         // Its pages are scrubbed, and it starts again without a source.
-        sequence.state = State::Preempted;
+        (sequence.state, sequence.transfer.interrupted) = (State::Preempted, true);
     }
 
     /// Ends a sequence that would compute more of its prompt than a decode worker may.
@@ -194,7 +194,8 @@ impl Scheduler {
         let Some(limit) = sequence.transfer.recompute_limit else { return true };
         let tokens = (sequence.prompt_len() - 1 - sequence.written) as u32;
         if tokens > limit {
-            self.end(index, Err(Failure::HandOff { tokens, limit }));
+            let interrupted = sequence.transfer.interrupted;
+            self.end(index, Err(Failure::HandOff { tokens, limit, interrupted }));
             return false;
         }
         self.stats.recomputed_tokens += tokens as u64;
