@@ -43,7 +43,7 @@ pub fn footprint(graph: &Graph, target: &Target) -> Footprint {
     Footprint {
         layers: 0..graph.layers.len() as u32,
         weights: Bytes((ends + over_layers(&|op| sizes.weights(op))) as u64),
-        kv_per_token: Bytes((0..graph.layers.len()).map(|layer| graph.row_bytes(layer)).sum()),
+        kv_per_token: Bytes(graph.token_bytes()),
         page_bytes: Bytes(over_layers(&|op| sizes.page_bytes(op)) as u64),
         scratch: Bytes(Layout::new(graph, target.chunk.0).bytes + scratch as u64),
     }

@@ -25,6 +25,7 @@ pub fn loader(graph: &Graph, target: &Target) -> TokenStream {
     let Matrix { name: embedding, rows: vocab, columns: hidden, .. } = &graph.embedding;
     let [vocab, hidden, rows, batch, activations] =
         [*vocab, *hidden, target.chunk.0, target.batch.into(), layout.bytes].map(number);
+    let cached = number(graph.token_bytes());
     let (format, residual) = (ops::format(&graph.embedding), emitter.at(graph.residual));
     let angles = tables.iter().map(|Rotation { frequencies, amplitude, .. }| {
         quote!(Angles::load(loader, &[#(#frequencies),*], #amplitude)?)
@@ -59,6 +60,7 @@ pub fn loader(graph: &Graph, target: &Target) -> TokenStream {
             rows: #rows,
             batch: #batch,
             activations: #activations,
+            cached: #cached,
         };
         Loader::build(CAPACITY, shape, weights, threads, |loader| {
             let embed = Embed::load(loader, #embedding, #format, #hidden, #residual)?;

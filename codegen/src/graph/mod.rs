@@ -62,6 +62,11 @@ impl Graph {
         (block.cache_width + block.index_width) * self.element_bytes(Element::Precision)
     }
 
+    /// The bytes that one token caches in all layers.
+    pub fn token_bytes(&self) -> u64 {
+        (0..self.layers.len()).map(|layer| self.row_bytes(layer)).sum()
+    }
+
     /// `layers` cut into runs of one block each: the block's index, and the run.
     pub fn runs(&self, layers: Range<usize>) -> Vec<(usize, Range<usize>)> {
         let mut runs: Vec<(usize, Range<usize>)> = Vec::new();

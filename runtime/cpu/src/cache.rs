@@ -1,8 +1,10 @@
 //! The KV pool. Each layer has one or two planes, and each plane a stamp for every page.
 //!
-//! A plane is `[heads][pages][strips]`, so that one head's keys stream from consecutive memory.
+//! The rows are `[extents][planes][heads][pages of the extent][strips]`. Within an extent one head's
+//! keys stream from consecutive memory; and a pool that is little used touches few huge pages.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use plimsoll_capacity::Capacity;
@@ -119,13 +121,61 @@ impl Strip {
     }
 }
 
+/// The tokens in an extent. The pool's last extent may be shorter.
+const EXTENT: usize = 1_024;
+
+/// The rows of every plane. Planes are added until they fill a token's width.
+pub struct Pool {
+    rows: Arc<Region>,
+    pages: usize,
+    page: usize,
+    /// The words of one token in all planes, and in those added so far.
+    width: usize,
+    used: usize,
+}
+
+impl Pool {
+    pub fn new(capacity: &Capacity, token_bytes: usize) -> Result<Pool, Error> {
+        let (pages, page) = (capacity.allocated().0 as usize, capacity.page().0 as usize);
+        if !page.is_power_of_two() || !(STRIP..=EXTENT).contains(&page) {
+            return Err(Error::Plan("the page size"));
+        }
+        let rows = Arc::new(Region::huge("the KV pool", pages * page * token_bytes)?);
+        Ok(Pool { rows, pages, page, width: token_bytes / 4, used: 0 })
+    }
+
+    pub fn plane(&mut self, strip: Strip, heads: usize) -> Result<Plane, Error> {
+        let offset = self.used;
+        self.used += heads * strip.words;
+        if self.used > self.width {
+            return Err(Error::Plan("the size of a token's cache"));
+        }
+        Ok(Plane {
+            strip,
+            heads,
+            page_shift: self.page.ilog2(),
+            rows: Arc::clone(&self.rows),
+            width: self.width,
+            offset,
+            stamps: (0..self.pages).map(|_| AtomicU64::new(0)).collect(),
+        })
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.used == self.width
+    }
+}
+
 /// One kind of cached row of one layer, for every page.
 pub struct Plane {
     pub strip: Strip,
     pub heads: usize,
     /// The base-2 logarithm of the tokens in a page.
     page_shift: u32,
-    rows: Region,
+    rows: Arc<Region>,
+    /// The words of one token in all planes, and in those before this one.
+    width: usize,
+    offset: usize,
     /// The generation in the upper half, and the rows written in the lower.
     stamps: Box<[AtomicU64]>,
 }
@@ -135,22 +185,9 @@ fn stamp(page: PageRef, rows: usize) -> u64 {
 }
 
 impl Plane {
-    pub fn new(capacity: &Capacity, strip: Strip, heads: usize) -> Result<Plane, Error> {
-        let (pages, page) = (capacity.allocated().0 as usize, capacity.page().0 as usize);
-        if !page.is_power_of_two() || page < STRIP {
-            return Err(Error::Plan("the page size"));
-        }
-        Ok(Plane {
-            strip,
-            heads,
-            page_shift: page.ilog2(),
-            rows: Region::huge("the KV pool", heads * pages * page * strip.words * 4)?,
-            stamps: (0..pages).map(|_| AtomicU64::new(0)).collect(),
-        })
-    }
-
+    /// Its part of the pool.
     pub fn bytes(&self) -> usize {
-        self.rows.bytes() + self.stamps.len() * STAMP
+        self.stamps.len() * ((self.row_bytes() << self.page_shift) + STAMP)
     }
 
     /// The bytes of one token.
@@ -162,10 +199,12 @@ impl Plane {
     /// plane if the head and the page exist.
     #[inline]
     pub fn strip_at(&self, pages: &[PageRef], head: usize, position: usize) -> *mut u32 {
-        let page = head * self.stamps.len() + pages[position >> self.page_shift].id as usize;
-        let within = position & ((1 << self.page_shift) - STRIP);
-        let token = (page << self.page_shift) + within;
-        self.rows.start().cast::<u32>().wrapping_add(token * self.strip.words)
+        let page = pages[position >> self.page_shift].id as usize;
+        let token = (page << self.page_shift) + (position & ((1 << self.page_shift) - STRIP));
+        let extent = token / EXTENT * EXTENT;
+        let length = ((self.stamps.len() << self.page_shift) - extent).min(EXTENT);
+        let head = extent * self.width + (self.offset + head * self.strip.words) * length;
+        self.rows.start().cast::<u32>().wrapping_add(head + token % EXTENT * self.strip.words)
     }
 
     /// Each page that holds some of `positions`, with the rows that it has before and after them.
@@ -175,10 +214,12 @@ impl Plane {
         positions: Range<usize>,
     ) -> impl Iterator<Item = (PageRef, Range<usize>)> + 'a {
         let size = 1 << self.page_shift;
-        (positions.start >> self.page_shift..positions.end.div_ceil(size)).map(move |index| {
-            let rows = |position: usize| position.saturating_sub(index * size).min(size);
-            (pages[index], rows(positions.start)..rows(positions.end))
-        })
+        (positions.start >> self.page_shift..(positions.end + size - 1) >> self.page_shift).map(
+            move |index| {
+                let rows = |position: usize| position.saturating_sub(index * size).min(size);
+                (pages[index], rows(positions.start)..rows(positions.end))
+            },
+        )
     }
 
     /// Stamps `positions` as written, if they follow the rows that are there and the generations
@@ -226,17 +267,44 @@ impl Plane {
 
 #[cfg(test)]
 mod tests {
-    use plimsoll_capacity::{Device, Fits, Pool, Window};
+    use plimsoll_capacity::{self as proof, Device, Fits, Window};
 
     use super::*;
 
     const CAPACITY: Capacity =
-        Fits::<Window<64, 64, 1, 10_000>, Pool<128, 32>, Device<1_000, 0, 1, 0, 0>>::PROOF;
+        Fits::<Window<64, 64, 1, 10_000>, proof::Pool<1_088, 32>, Device<1_000, 0, 1, 0, 0>>::PROOF;
     const PAGES: [PageRef; 2] =
         [PageRef { id: 3, generation: 0 }, PageRef { id: 1, generation: 0 }];
 
     fn plane() -> Plane {
-        Plane::new(&CAPACITY, Strip::new(Form::Keys, 32, Precision::Bf16), 2).unwrap()
+        Pool::new(&CAPACITY, 128)
+            .unwrap()
+            .plane(Strip::new(Form::Keys, 32, Precision::Bf16), 2)
+            .unwrap()
+    }
+
+    #[test]
+    fn the_strips_of_all_planes_tile_the_pool_exactly() {
+        let mut pool = Pool::new(&CAPACITY, 2 * (3 * 32 + 96)).unwrap();
+        let mut strips = Vec::new();
+        for (heads, dim) in [(3, 32), (1, 96)] {
+            let plane = pool.plane(Strip::new(Form::Keys, dim, Precision::Bf16), heads).unwrap();
+            let pages: Vec<_> =
+                (0..pool.pages as u32).map(|id| PageRef { id, generation: 0 }).collect();
+            for position in (0..pages.len() * 32).step_by(STRIP) {
+                strips.extend(
+                    (0..heads).map(|head| {
+                        (plane.strip_at(&pages, head, position).addr(), STRIP * dim * 2)
+                    }),
+                );
+            }
+        }
+        strips.sort_unstable();
+        let end = strips.iter().fold(pool.rows.start().addr(), |next, &(start, bytes)| {
+            assert_eq!(start, next);
+            start + bytes
+        });
+        assert!(pool.is_full() && end == pool.rows.start().addr() + pool.rows.bytes());
     }
 
     #[test]

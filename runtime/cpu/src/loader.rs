@@ -8,7 +8,7 @@ use plimsoll_checkpoint::Weights;
 use plimsoll_engine::backend::Backend;
 
 use crate::backend::{Cpu, Model};
-use crate::cache::{Form, Plane, Strip};
+use crate::cache::{Form, Plane, Pool, Strip};
 use crate::kernels::Kernels;
 use crate::memory::{Plain, Region, Rows};
 use crate::ops::{Head, Op};
@@ -29,6 +29,8 @@ pub struct Shape {
     pub batch: usize,
     /// The bytes of the graph's scratch layout.
     pub activations: usize,
+    /// The bytes that one token caches, in all layers.
+    pub cached: usize,
 }
 
 /// A value's place in the scratch layout, in bytes: its first row's, and the distance between rows.
@@ -48,6 +50,7 @@ pub struct Loader<'a> {
     buffers: Vec<Region>,
     need: Need,
     matrices: Vec<Packed>,
+    pool: Pool,
     layers: Vec<Vec<Arc<Plane>>>,
     ops: Vec<Box<dyn Op>>,
     /// The number of ops up to the last one that writes the cache.
@@ -79,6 +82,7 @@ impl<'a> Loader<'a> {
             buffers: vec![Region::huge("activations", shape.activations)?],
             need: Need::default(),
             matrices: Vec::new(),
+            pool: Pool::new(&capacity, shape.cached)?,
             layers: Vec::new(),
             ops: Vec::new(),
             writers: 0,
@@ -96,8 +100,8 @@ impl<'a> Loader<'a> {
         let Loader {
             shape, capacity, kernels, threads, need, matrices, layers, ops, writers, ..
         } = self;
-        if self.weights_used != self.weights.bytes() {
-            return Err(Error::Plan("the size of the weights"));
+        if self.weights_used != self.weights.bytes() || !self.pool.is_full() {
+            return Err(Error::Plan("the size of the weights or of the pool"));
         }
         let scratch = Region::new("scratch", need.bytes())?;
         let machine = Machine { kernels, threads, need, scratch, matrices };
@@ -168,7 +172,7 @@ impl<'a> Loader<'a> {
         dim: usize,
     ) -> Result<Arc<Plane>, Error> {
         let strip = Strip::new(form, dim, self.shape.precision);
-        let plane = Arc::new(Plane::new(&self.capacity, strip, heads)?);
+        let plane = Arc::new(self.pool.plane(strip, heads)?);
         self.layers.last_mut().ok_or(Error::Plan("the layers"))?.push(Arc::clone(&plane));
         self.writers = self.ops.len() + 1;
         Ok(plane)
@@ -255,7 +259,7 @@ impl<'a> Loader<'a> {
         });
         match failure.into_inner() {
             Ok(Some(error)) => Err(error),
-            _ => Ok(Packed { panels, count: cuts.len(), inputs, format, group: 1, order: None }),
+            _ => Ok(Packed { panels, count: cuts.len(), inputs, format, group: None, order: None }),
         }
     }
 

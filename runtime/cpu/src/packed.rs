@@ -16,8 +16,8 @@ pub struct Packed {
     pub count: usize,
     pub inputs: usize,
     pub format: Format,
-    /// The panels that an epilogue needs together.
-    pub group: usize,
+    /// The panels in an item, if an epilogue needs exactly so many.
+    pub group: Option<usize>,
     /// Its index in [`crate::pass::Machine::matrices`], if every step reads all of it.
     pub order: Option<usize>,
 }
@@ -59,8 +59,8 @@ impl Packed {
     #[inline]
     fn units(&self, threads: usize) -> usize {
         match self.group {
-            1 => self.count.div_ceil(2).next_multiple_of(threads).min(self.count),
-            group => self.count / group,
+            None => self.count.div_ceil(2).next_multiple_of(threads).min(self.count),
+            Some(group) => self.count / group,
         }
     }
 

@@ -6,6 +6,7 @@ use std::time::Instant;
 use plimsoll_capacity::cpu::{LINE, PANEL, TILE_ROWS};
 use plimsoll_engine::backend::Peak;
 
+use crate::isa::prefetch;
 use crate::kernels::{Ahead, Product};
 use crate::memory::{Region, Rows};
 use crate::packed::sides;
@@ -25,26 +26,25 @@ pub fn measure(machine: &Machine, weights: &Region) -> Peak {
     Peak { bytes_per_second: bandwidth(machine, weights), flops_per_second: arithmetic(machine) }
 }
 
-/// Touches every cache line of the weights, as several streams at once for each thread.
+/// Touches every cache line of the weights, with the best of several prefetch distances.
 fn bandwidth(machine: &Machine, weights: &Region) -> f64 {
     let parts = 8 * machine.threads.count();
-    let rate = |streams: usize| {
-        let size = weights.bytes() / (parts * streams) / LINE * LINE;
-        let rows = Rows { start: weights.start(), stride: size, width: size };
-        best_rate(parts * streams * size, || {
+    let size = weights.bytes() / parts / LINE * LINE;
+    let rows = Rows { start: weights.start(), stride: size, width: size };
+    let rate = |distance: usize| {
+        best_rate(parts * size, || {
             machine.threads.run(parts, &|_, part| {
                 let mut sum = 0;
                 for offset in (0..size).step_by(LINE) {
-                    for stream in part * streams..(part + 1) * streams {
-                        // SAFETY: the byte is inside the weights, which nothing writes.
-                        sum ^= unsafe { *rows.at(stream, offset) };
-                    }
+                    prefetch(rows.at(part, offset + distance));
+                    // SAFETY: the byte is inside the weights, which nothing writes.
+                    sum ^= unsafe { *rows.at(part, offset) };
                 }
                 black_box(sum);
             });
         })
     };
-    [1, 2, 4, 8].map(rate).into_iter().fold(0.0, f64::max)
+    [0, 4 << 10, 16 << 10, 64 << 10].map(rate).into_iter().fold(0.0, f64::max)
 }
 
 /// Full tiles on operands that stay in the first-level cache.

@@ -62,7 +62,7 @@ macro_rules! fold {
 impl Simd for Avx2 {
     type V = V;
 
-    const TILE_WIDTHS: &'static [usize] = &[4, 2, 1, 1];
+    const TILE_WIDTHS: &'static [usize] = &[2, 2, 1, 1];
 
     inlined! {
         fn splat(value: f32) -> V { [_mm256_set1_ps(value); 2] }

@@ -21,7 +21,8 @@ const INTERLEAVE: [u16; 32] = {
 impl Simd for Avx512 {
     type V = __m512;
 
-    const TILE_WIDTHS: &'static [usize] = &[4; 6];
+    // A single row waits for memory, which serves one panel at a time faster than two.
+    const TILE_WIDTHS: &'static [usize] = &[2, 4, 4, 4, 4, 4];
 
     inlined! {
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }

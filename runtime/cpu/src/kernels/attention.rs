@@ -4,6 +4,9 @@
 //! `[16 / PER_WORD][value_dim]` words, so at bf16 a word holds one column of two tokens. A state is
 //! `value_dim` weighted sums, the largest score and the total weight.
 
+use std::marker::PhantomData;
+use std::ops::Range;
+
 use plimsoll_capacity::cpu::{SEGMENT, STRIP, TILE_ROWS, state};
 
 use super::Element;
@@ -23,23 +26,52 @@ pub struct Segment<'a> {
     /// Every token of these strips has been written, or is zero.
     pub keys: &'a [*const u32],
     pub values: &'a [*const u32],
-    /// The strips of keys that this thread will read next.
-    pub ahead: &'a [*const u32],
+    /// The strips of keys and of values that this thread will read next.
+    pub ahead: [&'a [*const u32]; 2],
     /// Multiplies the scores.
     pub scale: f32,
     /// Merge into the states, which hold the earlier segments, instead of replacing them.
     pub merge: bool,
 }
 
-/// Each strip of keys is one vector of a product's right side.
-struct Keys<'a> {
-    strips: &'a [*const u32],
-    depth: usize,
-    /// Strips of the same size to prefetch meanwhile.
-    ahead: &'a [*const u32],
+/// Prefetches strips one line after the other: memory serves one stream faster than several.
+struct Stream<'a> {
+    later: &'a [*const u32],
+    /// The words in a strip.
+    size: usize,
+    next: *const u32,
+    left: usize,
 }
 
-impl<I: Simd> Right<I> for Keys<'_> {
+impl<'a> Stream<'a> {
+    #[inline(always)]
+    fn new(strips: &'a [*const u32], size: usize) -> Self {
+        Stream { later: strips, size, next: std::ptr::null(), left: 0 }
+    }
+
+    /// Asks for `C` more lines; returns whether there were any.
+    #[inline(always)]
+    fn advance<const C: usize>(&mut self) -> bool {
+        if self.left < C * LANES {
+            let Some((&strip, later)) = self.later.split_first() else { return false };
+            (self.next, self.left, self.later) = (strip, self.size, later);
+        }
+        for line in 0..C {
+            prefetch(self.next.wrapping_add(line * LANES).cast());
+        }
+        (self.next, self.left) = (self.next.wrapping_add(C * LANES), self.left - C * LANES);
+        true
+    }
+}
+
+/// Each strip of keys is one vector of a product's right side.
+struct Keys<'a, const PREFETCH: bool> {
+    strips: &'a [*const u32],
+    depth: usize,
+    stream: Stream<'a>,
+}
+
+impl<I: Simd, const PREFETCH: bool> Right<I> for Keys<'_, PREFETCH> {
     #[inline(always)]
     unsafe fn each<const C: usize>(
         &mut self,
@@ -47,14 +79,13 @@ impl<I: Simd> Right<I> for Keys<'_> {
         mut step: impl FnMut(usize, [I::V; C]),
     ) {
         let strips: [*const u32; C] = *self.strips.as_ptr().add(first).cast();
-        let ahead = self.ahead.get(first..first + C);
         for k in 0..self.depth {
             let mut vectors = [I::splat(0.0); C];
-            for (c, vector) in vectors.iter_mut().enumerate() {
-                *vector = I::load(strips[c].add(k * LANES).cast());
-                if let Some(ahead) = ahead {
-                    prefetch(ahead[c].wrapping_add(k * LANES).cast());
-                }
+            for (vector, strip) in vectors.iter_mut().zip(strips) {
+                *vector = I::load(strip.add(k * LANES).cast());
+            }
+            if PREFETCH {
+                self.stream.advance::<C>();
             }
             step(k, vectors);
         }
@@ -62,33 +93,31 @@ impl<I: Simd> Right<I> for Keys<'_> {
 }
 
 /// The strips of values, one after the other, are a product's depth.
-struct Values<'a> {
+struct Values<'a, E, const PREFETCH: bool> {
     strips: &'a [*const u32],
-    /// Words of depth in a strip.
-    depth: usize,
     width: usize,
-    ahead: &'a [*const u32],
+    stream: Stream<'a>,
+    element: PhantomData<E>,
 }
 
-impl<I: Simd> Right<I> for Values<'_> {
+impl<I: Simd, E: Element, const PREFETCH: bool> Right<I> for Values<'_, E, PREFETCH> {
     #[inline(always)]
     unsafe fn each<const C: usize>(
         &mut self,
         first: usize,
         mut step: impl FnMut(usize, [I::V; C]),
     ) {
+        let depth = STRIP / E::PER_WORD;
         for (index, strip) in self.strips.iter().enumerate() {
-            let ahead = self.ahead.get(index);
-            for k in 0..self.depth {
+            for k in 0..depth {
                 let mut vectors = [I::splat(0.0); C];
                 for (c, vector) in vectors.iter_mut().enumerate() {
-                    let offset = k * self.width + (first + c) * LANES;
-                    *vector = I::load(strip.add(offset).cast());
-                    if let Some(ahead) = ahead {
-                        prefetch(ahead.wrapping_add(offset).cast());
-                    }
+                    *vector = I::load(strip.add(k * self.width + (first + c) * LANES).cast());
                 }
-                step(index * self.depth + k, vectors);
+                if PREFETCH {
+                    self.stream.advance::<C>();
+                }
+                step(index * depth + k, vectors);
             }
         }
     }
@@ -109,7 +138,7 @@ pub unsafe fn score<I: Simd, E: Element>(
     let rows = queries.len() / depth;
     let sides = replacing(queries.as_ptr(), depth, &mut out[..rows * SEGMENT], SEGMENT);
     for tile in row_tiles::<I>(rows) {
-        let mut right = Keys { strips: keys, depth, ahead: &[] };
+        let mut right = Keys::<false> { strips: keys, depth, stream: Stream::new(&[], 0) };
         product::<I, E>(sides.from_row(tile.start), tile.len(), &mut right, keys.len());
     }
 }
@@ -126,48 +155,73 @@ fn replacing(left: *const u32, left_stride: usize, out: &mut [f32], out_stride: 
 /// [`Simd`]'s contract; there are at most `SEGMENT / STRIP` strips of each kind, each valid.
 #[inline(always)]
 pub unsafe fn attend<I: Simd, E: Element>(job: &Segment, states: &mut [f32], tile: &mut [f32]) {
-    let (depth, size) = (job.key_dim / E::PER_WORD, state(job.value_dim));
+    for rows in row_tiles::<I>(job.queries.len() * E::PER_WORD / job.key_dim) {
+        // The first tile prefetches the next segment, so that the others are left alone.
+        if rows.start == 0 {
+            attend_tile::<I, E, true>(job, rows, states, tile);
+        } else {
+            attend_tile::<I, E, false>(job, rows, states, tile);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn attend_tile<I: Simd, E: Element, const PREFETCH: bool>(
+    job: &Segment,
+    rows: Range<usize>,
+    states: &mut [f32],
+    tile: &mut [f32],
+) {
+    let (depth, width, size) = (job.key_dim / E::PER_WORD, job.value_dim, state(job.value_dim));
     let (scores, tile) = tile.split_at_mut(TILE_ROWS * SEGMENT);
     let (weights, fresh) = tile.split_at_mut(TILE_ROWS * SEGMENT);
     let weights = weights.as_mut_ptr().cast::<u32>();
     let scale = job.scale * std::f32::consts::LOG2_E;
-    let visible = |row: usize| (job.visible + row / job.group).min(job.keys.len() * STRIP);
-    for rows in row_tiles::<I>(job.queries.len() / depth) {
-        let strips = visible(rows.end - 1).div_ceil(STRIP);
-        let states = &mut states[rows.start * size..rows.end * size];
-        let target = if job.merge { &mut fresh[..states.len()] } else { &mut *states };
-        // The first tile brings everything into the cache; the others find it there.
-        let (values_ahead, keys_ahead) =
-            if rows.start == 0 { (job.values, job.ahead) } else { (&[][..], &[][..]) };
-
-        let sides = replacing(job.queries.as_ptr().add(rows.start * depth), depth, scores, SEGMENT);
-        let mut keys = Keys { strips: &job.keys[..strips], depth, ahead: values_ahead };
-        product::<I, E>(sides, rows.len(), &mut keys, strips);
-
-        let mut largest = [0.0; TILE_ROWS];
-        for (index, row) in rows.clone().enumerate() {
-            largest[index] =
-                maximum::<I>(scores.as_ptr().add(index * SEGMENT), visible(row)) * scale;
+    let mut visible = [job.keys.len() * STRIP; TILE_ROWS];
+    if job.visible < job.keys.len() * STRIP {
+        for (visible, row) in visible.iter_mut().zip(rows.clone()) {
+            *visible = (job.visible + row / job.group).min(*visible);
         }
-        for (index, row) in rows.clone().enumerate() {
-            let (from, to) = (scores.as_ptr().add(index * SEGMENT), weights.add(index * SEGMENT));
-            let total = weigh::<I, E>(from, to, visible(row), strips, scale, largest[index]);
-            target[index * size + job.value_dim] = largest[index];
-            target[index * size + job.value_dim + 1] = total;
-        }
+    }
+    let visible = &visible[..rows.len()];
+    let strips = visible[rows.len() - 1].div_ceil(STRIP);
+    let states = &mut states[rows.start * size..rows.end * size];
+    let target = if job.merge { &mut fresh[..states.len()] } else { &mut *states };
 
-        let (depth, width) = (STRIP / E::PER_WORD, job.value_dim);
-        let mut values = Values { strips: &job.values[..strips], depth, width, ahead: keys_ahead };
-        product::<I, E>(
-            replacing(weights, SEGMENT, target, size),
-            rows.len(),
-            &mut values,
-            width / LANES,
-        );
-        if job.merge {
-            for (state, fresh) in states.chunks_exact_mut(size).zip(fresh.chunks_exact(size)) {
-                merge::<I>(state, fresh);
-            }
+    let sides = replacing(job.queries.as_ptr().add(rows.start * depth), depth, scores, SEGMENT);
+    let stream = Stream::new(job.ahead[0], STRIP * depth);
+    let mut keys = Keys::<PREFETCH> { strips: &job.keys[..strips], depth, stream };
+    product::<I, E>(sides, rows.len(), &mut keys, strips);
+    while PREFETCH && keys.stream.advance::<1>() {}
+
+    let mut largest = [0.0; TILE_ROWS];
+    for (row, &count) in visible.iter().enumerate() {
+        largest[row] = maximum::<I>(scores.as_ptr().add(row * SEGMENT), count) * scale;
+    }
+    for (row, &count) in visible.iter().enumerate() {
+        let (from, to) = (scores.as_ptr().add(row * SEGMENT), weights.add(row * SEGMENT));
+        target[row * size + width] = largest[row];
+        target[row * size + width + 1] =
+            weigh::<I, E>(from, to, count, strips, scale, largest[row]);
+    }
+
+    let stream = Stream::new(job.ahead[1], STRIP * width / E::PER_WORD);
+    let mut values = Values::<E, PREFETCH> {
+        strips: &job.values[..strips],
+        width,
+        stream,
+        element: PhantomData,
+    };
+    product::<I, E>(
+        replacing(weights, SEGMENT, target, size),
+        rows.len(),
+        &mut values,
+        width / LANES,
+    );
+    while PREFETCH && values.stream.advance::<1>() {}
+    if job.merge {
+        for (state, fresh) in states.chunks_exact_mut(size).zip(fresh.chunks_exact(size)) {
+            merge::<I>(state, fresh);
         }
     }
 }

@@ -146,15 +146,16 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEAD
         }
         let (last_keys, last_values) = (scratch.take(STRIP * words), scratch.take(STRIP * words));
         let tile = tile(&mut scratch, DIM);
-        let keys_of = |item: &Item, segment| {
+        let strips_of = |item: &Item, segment| {
             let pages = pass.pages(item.block.place.span)?;
-            Some(Strips::of(&self.keys, pages, item.head, segment, length(&item.block)))
+            let strips = |plane| Strips::of(plane, pages, item.head, segment, length(&item.block));
+            Some([strips(&self.keys), strips(&self.values)])
         };
         for segment in item.segments.clone() {
             let ahead = if segment + 1 < item.segments.end {
-                keys_of(item, segment + 1)
+                strips_of(item, segment + 1)
             } else {
-                next.as_ref().and_then(|next| keys_of(next, next.segments.start))
+                next.as_ref().and_then(|next| strips_of(next, next.segments.start))
             };
             // SAFETY: the stamps cover these rows, and this op writes none.
             unsafe {
@@ -176,7 +177,9 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEAD
                     group: Self::GROUP,
                     keys: keys.all(),
                     values: values.all(),
-                    ahead: ahead.as_ref().map_or(&[], Strips::all),
+                    ahead: ahead
+                        .as_ref()
+                        .map_or([&[]; 2], |[keys, values]| [keys.all(), values.all()]),
                     scale: self.scale,
                     merge: segment > item.segments.start,
                 };

@@ -294,7 +294,7 @@ impl<const HEADS: usize, const RANK: usize, const ROPE: usize> LatentAttention<H
                     group: HEADS,
                     keys: keys.all(),
                     values: values.all(),
-                    ahead: &[],
+                    ahead: [&[]; 2],
                     scale: self.scale,
                     merge: first > 0,
                 };

@@ -52,7 +52,7 @@ pub(super) fn load_gated(
     let [gate, up] = names.map(|name| loader.source(name, width, inputs, format));
     let (gate, up) = (gate?, up?);
     let cuts: Vec<_> = row_cuts(&gate).zip(row_cuts(&up)).flat_map(<[_; 2]>::from).collect();
-    Ok(Packed { group: 2, ..loader.pack(&cuts, inputs, format)? })
+    Ok(Packed { group: Some(2), ..loader.pack(&cuts, inputs, format)? })
 }
 
 /// `INPUTS` values to `OUTPUTS` f32 sums, which replace `out` or, with `ACCUMULATE`, are added to it.

@@ -45,7 +45,7 @@ impl<const INPUTS: usize, const HEADS: usize, const KV_HEADS: usize, const DIM: 
         };
         let op = Self {
             left,
-            matrix: loader.in_order(Packed { group: DIM / PANEL, ..matrix }),
+            matrix: loader.in_order(Packed { group: Some(DIM / PANEL), ..matrix }),
             bias,
             gains,
             rotation,

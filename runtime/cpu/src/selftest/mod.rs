@@ -57,7 +57,7 @@ fn matmul(rig: &mut Rig, format: Format, inputs: usize) -> Result<(), Error> {
             pack::read_output(panel, format, precision, output, row);
         }
     }
-    let matrix = Packed { panels, count: PANELS, inputs, format, group: 1, order: None };
+    let matrix = Packed { panels, count: PANELS, inputs, format, group: None, order: None };
     let lane =
         Region::new("the self-test", Need::multiply(inputs, 0, format, precision.bytes()).lane)?;
     let (left, mut words) = rig.operand(ROWS * inputs, 1.0);
@@ -158,7 +158,7 @@ fn attention(rig: &mut Rig, key_dim: usize, value_dim: usize, length: usize) {
                 group: GROUP,
                 keys,
                 values,
-                ahead: keys,
+                ahead: [keys, values],
                 scale,
                 merge,
             };

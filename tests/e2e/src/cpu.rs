@@ -1,0 +1,5 @@
+//! The command line of the CPU deployment that `FIXTURE` names.
+
+fn main() -> std::process::ExitCode {
+    plimsoll_fixtures::main(&plimsoll_fixtures::cpu())
+}

@@ -1,0 +1,77 @@
+//! Non-interference: no batch, chunking, preemption or thread count changes a bit of an answer.
+
+use std::thread::scope;
+
+use serde_json::{Value, json};
+
+use crate::harness::{Client, Fixture, noise};
+use crate::parity::instruction_sets;
+
+/// The lengths cross pages, chunks, and attention segments while decoding.
+const LENGTHS: [usize; 9] = [1, 15, 16, 17, 199, 250, 257, 505, 783];
+
+/// Greedy and seeded random requests, each with a cache of its own.
+fn requests(round: &str) -> Vec<Value> {
+    let request = |(seed, length): (u64, usize)| {
+        json!({
+            "prompt": noise(seed, length), "max_tokens": 14, "ignore_eos": true, "logprobs": 3,
+            "return_token_ids": true, "temperature": seed % 2, "top_p": 0.9, "seed": seed,
+            "cache_salt": format!("{round}{seed}"),
+        })
+    };
+    (0..).zip(LENGTHS).map(request).collect()
+}
+
+pub fn alone(client: &Client) -> Vec<Value> {
+    requests("alone").iter().map(|request| client.complete(request)).collect()
+}
+
+pub fn in_a_crowd(client: &Client) -> Vec<Value> {
+    scope(|scope| {
+        let running: Vec<_> = requests("crowd").into_iter().map(|request| scope.spawn(move || client.complete(&request))).collect();
+        running.into_iter().map(|request| request.join().unwrap()).collect()
+    })
+}
+
+/// Scoring a prompt and its reply, which is all prefill, gives the bits that decoding gave.
+pub fn scoring_reproduces(client: &Client, answers: &[Value]) {
+    for (request, answer) in requests("score").iter().zip(answers) {
+        let (prompt, reply) = (request["prompt"].as_array().unwrap(), answer["token_ids"].as_array().unwrap());
+        let scored = client.complete(&json!({"prompt": ([&prompt[..], reply].concat()), "max_tokens": 0, "echo": true, "logprobs": 0}));
+        let scores = &scored["logprobs"]["token_logprobs"].as_array().unwrap()[prompt.len()..];
+        assert_eq!(scores, answer["logprobs"]["token_logprobs"].as_array().unwrap(), "after {}", prompt.len());
+    }
+}
+
+#[test]
+fn neither_neighbours_nor_threads_nor_prefill_change_a_bit() {
+    let sets = instruction_sets();
+    let families = ["llama_f32", "llama_int8", "qwen3", "qwen3_moe", "glm_moe_dsa", "glm_fp8"];
+    let cases = sets.iter().map(|&isa| ("llama", isa)).chain(families.map(|name| (name, sets[0])));
+    for (name, isa) in cases {
+        let fixture = Fixture::cpu(name).env("PLIMSOLL_CPU_ISA", isa);
+        let solo = alone(&fixture.serve(&[]).client);
+        let threaded = fixture.serve(&["--threads", "3"]);
+        assert!(alone(&threaded.client) == solo, "{name} on {isa}: threads changed an answer");
+        assert!(in_a_crowd(&threaded.client) == solo, "{name} on {isa}: a crowd changed an answer");
+        scoring_reproduces(&threaded.client, &solo);
+    }
+}
+
+#[test]
+fn a_pool_too_small_for_the_crowd_changes_no_bit() {
+    let solo = alone(&Fixture::cpu("llama").serve(&[]).client);
+    assert!(in_a_crowd(&Fixture::cpu("llama_tight").serve(&[]).client) == solo);
+}
+
+#[test]
+fn a_pool_of_exactly_one_window_serves_a_full_window_and_no_more() {
+    let (tight, roomy) = (Fixture::cpu("llama_tight").serve(&[]), Fixture::cpu("llama").serve(&[]));
+    for (prompt, reply) in [(1_023, 1), (1_000, 24)] {
+        let prompt = noise(reply.into(), prompt);
+        assert_eq!(tight.client.answer(&prompt, reply), roomy.client.answer(&prompt, reply));
+    }
+    let (status, refusal) = tight.client.post("/v1/completions", &json!({"prompt": noise(1, 1_000), "max_tokens": 25}));
+    let message = refusal["error"]["message"].as_str().unwrap().replace(',', "");
+    assert!(status == 400 && ["1000", "25", "1024"].iter().all(|number| message.contains(number)), "{message}");
+}

@@ -1,0 +1,30 @@
+//! Tests of real server binaries, over HTTP on loopback. They are one binary, to link once.
+
+mod faults;
+#[cfg(feature = "gpu")]
+mod gpu_answers;
+#[cfg(feature = "gpu")]
+mod gpu_driver;
+#[cfg(feature = "gpu")]
+mod gpu_machine_code;
+mod harness;
+mod invariance;
+mod operations;
+mod operator;
+mod parity;
+mod split;
+mod soak;
+mod start_up;
+mod tenants;
+
+/// Says that something was not tested. Not `eprintln!`, which the test runner would hide.
+fn skipped(reason: &str) {
+    use std::io::Write;
+    writeln!(std::io::stderr(), "SKIPPED: {reason}").unwrap();
+}
+
+#[cfg(not(feature = "gpu"))]
+#[test]
+fn the_gpu_tests_need_the_gpu_feature() {
+    skipped("every test of the CUDA engine: they need `--features gpu` and NVRTC");
+}
