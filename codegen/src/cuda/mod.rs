@@ -5,6 +5,7 @@
 
 mod attention;
 mod builder;
+mod compiler;
 mod ends;
 mod experts;
 mod kernel;
@@ -63,7 +64,7 @@ pub fn compile(graph: &Graph, target: &Target) -> Result<Compiled, String> {
     let names = program.kernels.iter().map(|kernel| kernel.name.as_str());
     let units: Vec<_> =
         names.zip(&instances).map(|named| (named.0, kernel::unit(&program, &[named]))).collect();
-    let cubins = nvrtc::compile(&units, program.arch)?;
+    let cubins = compiler::compile(&units, program.arch)?;
     Ok(Compiled { program, cubins })
 }
 

@@ -1,195 +1,95 @@
-//! Finds NVRTC and compiles with it, keeping cubins in a cache that is keyed by content.
+//! NVRTC, loaded by its path. cudarc's binding loads it by name, and so would prefer any
+//! `libnvrtc.so` on the system to the one that was chosen.
 
-use std::ffi::{CStr, CString};
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{env, fs, thread};
+use std::ptr::{null, null_mut};
 
-use cudarc::nvrtc::{result, sys};
 use libloading::Library;
 
-/// Names the folder that holds NVRTC. If it is set, nowhere else is tried.
-const OVERRIDE: &str = "PLIMSOLL_NVRTC";
-const CACHE: &str = "PLIMSOLL_CUBIN_CACHE";
-const LIBRARY: &str = "libnvrtc.so.13";
-const INSTALL: &str = "pip install nvidia-cuda-nvrtc==13.0.88";
+type Program = *mut c_void;
+type Text = *const c_char;
+type Create =
+    unsafe extern "C" fn(*mut Program, Text, Text, c_int, *const Text, *const Text) -> c_int;
+type Compile = unsafe extern "C" fn(Program, c_int, *const Text) -> c_int;
+type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
 
-/// Compiles each `(name, source)` for `arch`, several at a time.
-pub(super) fn compile(units: &[(&str, String)], arch: u32) -> Result<Vec<Vec<u8>>, String> {
-    let compiler = Compiler::find(arch)?;
-    let next = AtomicUsize::new(0);
-    let cubins: Vec<OnceLock<_>> = units.iter().map(|_| OnceLock::new()).collect();
-    thread::scope(|scope| {
-        for _ in 0..thread::available_parallelism().map_or(1, usize::from).min(16) {
-            let work = || {
-                loop {
-                    let index = next.fetch_add(1, Ordering::Relaxed);
-                    let Some((name, source)) = units.get(index) else { break };
-                    cubins[index].get_or_init(|| compiler.cached(name, source));
-                }
-            };
-            // NVRTC recurses deeply. Were no thread to start, the cubins would be reported missing.
-            let _ = thread::Builder::new().stack_size(64 << 20).spawn_scoped(scope, work);
-        }
-    });
-    let missing = || Err("no thread could be started to compile the CUDA kernels".to_owned());
-    cubins.into_iter().map(|cubin| cubin.into_inner().unwrap_or_else(missing)).collect()
+/// The two calls that fetch one of a program's outputs: its size, and its bytes.
+type Output = (
+    unsafe extern "C" fn(Program, *mut usize) -> c_int,
+    unsafe extern "C" fn(Program, *mut u8) -> c_int,
+);
+
+pub(super) struct Nvrtc {
+    create: Create,
+    compile: Compile,
+    destroy: Destroy,
+    cubin: Output,
+    log: Output,
+    /// Keeps the functions above loaded.
+    _libraries: Vec<Library>,
 }
 
-struct Compiler {
-    folder: PathBuf,
-    options: Vec<String>,
-    /// Tells builds of NVRTC apart without loading them.
-    library_bytes: u64,
-    cache: Option<PathBuf>,
-}
-
-impl Compiler {
-    fn find(arch: u32) -> Result<Compiler, String> {
-        let folder = locate()?;
-        let options = [
-            &format!("--gpu-architecture=sm_{arch}"),
-            "--std=c++20",
-            // Only written-out fused multiply-adds: two kernels must round one formula alike.
-            "--fmad=false",
-            // Leaves the machine code as it is, and embeds the PTX, for profilers and the simulator.
-            "--generate-line-info",
-        ];
-        let cache = env::var_os(CACHE).map(PathBuf::from).or_else(|| {
-            let target = target_folders().into_iter().next();
-            target.map(|target| target.join("plimsoll-cubins"))
-        });
-        Ok(Compiler {
-            library_bytes: fs::metadata(folder.join(LIBRARY)).map_or(0, |file| file.len()),
-            folder,
-            options: options.map(str::to_owned).into(),
-            cache,
-        })
-    }
-
-    /// An entry is the cubin and then its digest, so that a damaged one is compiled afresh.
-    fn cached(&self, name: &str, source: &str) -> Result<Vec<u8>, String> {
-        let Some(cache) = &self.cache else { return self.run(name, source) };
-        let key = format!("{} {:?}\n{source}", self.library_bytes, self.options);
-        let path = cache.join(blake3::hash(key.as_bytes()).to_hex().as_str());
-        if let Ok(entry) = fs::read(&path)
-            && let Some((cubin, digest)) = entry.split_last_chunk()
-            && blake3::hash(cubin) == *digest
-        {
-            return Ok(cubin.to_vec());
-        }
-        let cubin = self.run(name, source)?;
-        // A cache that cannot be written only costs time.
-        let entry = [&cubin[..], blake3::hash(&cubin).as_bytes()].concat();
-        let _ = fs::create_dir_all(cache).and_then(|()| fs::write(path, entry));
-        Ok(cubin)
-    }
-
-    #[allow(unsafe_code)]
-    fn run(&self, name: &str, source: &str) -> Result<Vec<u8>, String> {
-        static LOADED: OnceLock<Result<Vec<Library>, String>> = OnceLock::new();
-        LOADED.get_or_init(|| load(&self.folder)).as_ref().map_err(String::clone)?;
-        let failed = |why: &dyn std::fmt::Display| format!("NVRTC cannot compile `{name}`: {why}");
-        let source = CString::new(source).map_err(|error| failed(&error))?;
-        let program =
-            result::create_program(&source, Some(c"kernel.cu")).map_err(|error| failed(&error))?;
-        // SAFETY: `program` lives until it is destroyed here, and `source` outlives it. The cubin's
-        // buffer has the size that NVRTC asked for.
-        unsafe {
-            let cubin = result::compile_program(program, &self.options).and_then(|()| {
-                let mut size = 0;
-                sys::nvrtcGetCUBINSize(program, &mut size).result()?;
-                let mut cubin = vec![0u8; size];
-                sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result()?;
-                Ok(cubin)
-            });
-            let cubin = cubin.map_err(|error| {
-                let log = result::get_program_log(program).unwrap_or_default();
-                let log: Vec<u8> = log.into_iter().map(|byte| byte as u8).collect();
-                let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-                failed(&format!("{error}\n{log}"))
-            });
-            let _ = result::destroy_program(program);
-            cubin
-        }
-    }
-}
-
-/// Loads NVRTC by its path, after the builtins that it will ask for by name. cudarc then finds it
-/// by name too.
-#[allow(unsafe_code)]
-fn load(folder: &Path) -> Result<Vec<Library>, String> {
-    let is_builtins = |path: &PathBuf| {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        name.starts_with("libnvrtc-builtins.so.13.")
-    };
-    let paths = entries(folder).into_iter().filter(is_builtins).chain([folder.join(LIBRARY)]);
-    let open = |path: PathBuf| {
-        // SAFETY: these are NVIDIA's libraries, whose initialisers have no preconditions.
-        unsafe { Library::new(&path) }.map_err(|error| {
+impl Nvrtc {
+    pub fn load(path: &Path) -> Result<Nvrtc, String> {
+        Nvrtc::bind(path).map_err(|error| {
             let cause = std::error::Error::source(&error).map(ToString::to_string);
             format!("cannot load {}: {}", path.display(), cause.unwrap_or(error.to_string()))
         })
-    };
-    paths.map(open).collect()
-}
-
-fn entries(folder: &Path) -> Vec<PathBuf> {
-    let listing = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut paths: Vec<PathBuf> = listing.map(|entry| entry.path()).collect();
-    paths.sort();
-    paths
-}
-
-/// Where cargo may be building, the likeliest first. A macro is not told.
-fn target_folders() -> Vec<PathBuf> {
-    let output = env::args_os().skip_while(|argument| argument != "--out-dir").nth(1);
-    let within = [output.map(PathBuf::from), env::current_exe().ok()];
-    let above = within.iter().flatten().flat_map(|path| path.ancestors());
-    let tagged = above.filter(|folder| folder.join(".rustc_info.json").is_file());
-    tagged.map(Path::to_owned).chain(env::var_os("CARGO_TARGET_DIR").map(PathBuf::from)).collect()
-}
-
-/// The folders in which `python3` looks for packages.
-fn python_folders() -> Vec<PathBuf> {
-    let script = "import sys; print('\\n'.join(filter(None, sys.path)))";
-    let output = Command::new("python3").args(["-c", script]).output();
-    let listing = output.map(|output| output.stdout).unwrap_or_default();
-    String::from_utf8_lossy(&listing).lines().map(PathBuf::from).collect()
-}
-
-fn locate() -> Result<PathBuf, String> {
-    let holds = |folder: &PathBuf| folder.join(LIBRARY).is_file();
-    let remedy = format!(
-        "Install it with `{INSTALL}`, or set {OVERRIDE} to the folder that holds {LIBRARY}. \
-         It is needed to build a GPU deployment, not to run one."
-    );
-    if let Some(folder) = env::var_os(OVERRIDE).filter(|folder| !folder.is_empty()) {
-        let folder = PathBuf::from(folder);
-        let absent = format!("{OVERRIDE} is {}, where NVRTC is not. {remedy}", folder.display());
-        return Some(folder).filter(holds).ok_or(absent);
     }
-    let homes = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
-    let toolkits = homes.flat_map(|home| [home.join("lib64"), home.join("lib")]);
-    let searched = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let system = ["/usr/local/cuda/lib64", "/usr/lib64", "/usr/lib"].map(PathBuf::from);
-    let multiarch = PathBuf::from(format!("/usr/lib/{}-linux-gnu", env::consts::ARCH));
-    let environments = env::var_os("VIRTUAL_ENV").map(PathBuf::from).into_iter();
-    let environments = environments.chain(target_folders().into_iter().map(|at| at.join("venv")));
-    let packages = environments
-        .flat_map(|environment| entries(&environment.join("lib")))
-        .map(|python| python.join("site-packages"))
-        .chain(std::iter::once_with(python_folders).flatten());
-    toolkits
-        .chain(env::split_paths(&searched).filter(|folder| folder.is_absolute()))
-        .chain(system)
-        .chain([multiarch])
-        .chain(packages.map(|folder| folder.join("nvidia/cu13/lib")))
-        .find(holds)
-        .ok_or(format!(
-            "NVRTC, NVIDIA's kernel compiler, is not in CUDA_HOME, on the system or among pip's \
-             packages. {remedy}"
-        ))
+
+    fn bind(path: &Path) -> Result<Nvrtc, libloading::Error> {
+        // NVRTC asks for its builtins by name, which finds them only if they are loaded already.
+        let is_builtins = |path: &PathBuf| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            name.starts_with("libnvrtc-builtins.so.13.")
+        };
+        let beside = path.parent().map(super::compiler::entries).unwrap_or_default();
+        // SAFETY: these are NVIDIA's libraries, whose initialisers have no preconditions, and the
+        // functions' types are those of `nvrtc.h`.
+        unsafe {
+            let builtins = beside.into_iter().filter(is_builtins).map(|path| Library::new(path));
+            let builtins = builtins.collect::<Result<Vec<_>, _>>()?;
+            let library = Library::new(path)?;
+            Ok(Nvrtc {
+                create: *library.get("nvrtcCreateProgram")?,
+                compile: *library.get("nvrtcCompileProgram")?,
+                destroy: *library.get("nvrtcDestroyProgram")?,
+                cubin: (*library.get("nvrtcGetCUBINSize")?, *library.get("nvrtcGetCUBIN")?),
+                log: (*library.get("nvrtcGetProgramLogSize")?, *library.get("nvrtcGetProgramLog")?),
+                _libraries: builtins.into_iter().chain([library]).collect(),
+            })
+        }
+    }
+
+    /// The cubin, or NVRTC's status and log.
+    pub fn compile(&self, source: &str, options: &[String]) -> Result<Vec<u8>, String> {
+        let text = |text: &str| CString::new(text).map_err(|error| error.to_string());
+        let source = text(source)?;
+        let options = options.iter().map(|option| text(option)).collect::<Result<Vec<_>, _>>()?;
+        let pointers: Vec<Text> = options.iter().map(|option| option.as_ptr()).collect();
+        let succeeded = |status| if status == 0 { Ok(()) } else { Err(format!("status {status}")) };
+        let mut program = null_mut();
+        // SAFETY: `program` lives until it is destroyed here, and the strings outlive it. Each
+        // output's buffer has the size that NVRTC asked for.
+        unsafe {
+            let name = c"kernel.cu".as_ptr();
+            succeeded((self.create)(&mut program, source.as_ptr(), name, 0, null(), null()))?;
+            let fetch = |(size_of, fill): Output| {
+                let mut size = 0;
+                succeeded(size_of(program, &mut size))?;
+                let mut bytes = vec![0; size];
+                succeeded(fill(program, bytes.as_mut_ptr())).map(|()| bytes)
+            };
+            let status = (self.compile)(program, pointers.len() as c_int, pointers.as_ptr());
+            let cubin = succeeded(status).and_then(|()| fetch(self.cubin)).map_err(|status| {
+                let log = fetch(self.log).unwrap_or_default();
+                format!("{status}\n{}", String::from_utf8_lossy(&log).trim_end_matches('\0'))
+            });
+            (self.destroy)(&mut program);
+            cubin
+        }
+    }
 }

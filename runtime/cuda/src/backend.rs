@@ -106,7 +106,10 @@ impl Cuda {
         }
         let inspect = |stage| device::inspect(&program, stage, &capacity);
         let gpus = (0..needed).map(inspect).collect::<Result<Vec<_>, _>>()?;
-        for (gpu, next) in gpus.iter().zip(gpus.iter().cycle().skip(1)).filter(|_| needed > 1) {
+        // Activations go to the next device, and chosen tokens from the last to the first.
+        for (gpu, next) in
+            gpus.iter().zip(&gpus[1..]).chain(gpus[2.min(needed)..].last().zip(gpus.first()))
+        {
             gpu.befriend(next).and(next.befriend(gpu))?;
         }
         let prepare = |(stage, gpu)| Device::new(gpu, &program, stage, cubins, &capacity);

@@ -22,10 +22,10 @@ macro_rules! call {
 }
 
 fn check(call: &str, status: CUresult) -> Result<(), Fault> {
-    match status {
-        CUresult::CUDA_SUCCESS => Ok(()),
-        _ => Err(Fault(format!("the NVIDIA driver's {call} failed with {status:?}"))),
-    }
+    status.result().map_err(|error| {
+        let words = error.error_string().unwrap_or_default().to_string_lossy();
+        Fault(format!("the NVIDIA driver's {call} failed with {status:?}: {words}"))
+    })
 }
 
 /// Loads the driver and counts its devices. Nothing else here may be called before it succeeds.

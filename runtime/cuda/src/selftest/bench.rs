@@ -345,7 +345,7 @@ impl<'t, 'a> Trial<'t, 'a> {
         let mut places: Vec<_> =
             rows.into_iter().map(|row| (matrix.order.place(row as u64), row)).collect();
         places.sort_unstable();
-        let mut found = BTreeMap::new();
+        let (mut found, precision) = (BTreeMap::new(), self.program().precision);
         for run in places.chunk_by(|one, next| one.0 / STRIP == next.0 / STRIP) {
             let strip = run[0].0 / STRIP;
             let values = self.device.weights.read(start + strip * bytes, bytes)?;
@@ -356,11 +356,11 @@ impl<'t, 'a> Trial<'t, 'a> {
                     .weights
                     .read(start + matrix.strips() * bytes + strip * scale_bytes, scale_bytes)?,
             };
-            found.extend(
-                run.iter().map(|&(place, row)| {
-                    (row, unpack_row(matrix, &values, &scales, place % STRIP))
-                }),
-            );
+            for &(place, row) in run {
+                // The kernels round a scaled fp8 weight to the precision.
+                let weights = unpack_row(matrix, &values, &scales, place % STRIP).into_iter();
+                found.insert(row, weights.map(|weight| rounded(precision, weight)).collect());
+            }
         }
         Ok(found)
     }

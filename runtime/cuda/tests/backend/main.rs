@@ -1,5 +1,6 @@
 //! The backend and its kernels on the simulator, with random weights. These tests need NVRTC.
 
+mod compiler;
 mod isolation;
 mod pipeline;
 mod shapes;

@@ -1,6 +1,6 @@
 //! Every kernel against its plain twin: for the small checkpoints, real models and awkward shapes.
 
-use plimsoll_capacity::Tokens;
+use plimsoll_capacity::{Capacity, Tokens};
 use plimsoll_dsl::model::{Attention, Ffn, Keys, Model, Pairing};
 use plimsoll_dsl::plan::{Precision, Target};
 use plimsoll_engine::backend::Depth;
@@ -24,17 +24,24 @@ fn the_small_checkpoints_kernels_match_their_twins() {
     });
 }
 
-/// One layer of each, at its published shape.
+/// The size of step that a GPU deployment has by default.
+fn shipped(capacity: &Capacity) -> Target {
+    Target { chunk: Tokens(2048), batch: 256, ..target(capacity, Precision::Bf16) }
+}
+
+/// One layer of each, with the very kernels that its deployment ships.
 fn real_dense_models() {
-    for mut model in
-        [models("models/smollm2/model.plim"), models("models/llama/model.plim")].concat()
+    let short = capacity::<8_192, 8_192, 16, Roomy>();
+    let long = capacity::<32_768, 32_768, 16, Roomy>();
+    for (spec, capacity) in
+        [("models/smollm2/model.plim", short), ("models/llama/model.plim", long)]
     {
-        model.layers.truncate(1);
-        // One table to generate instead of two; the kernels are the same.
-        model.tied_head = true;
-        let capacity = capacity::<8192, 8192, 16, Roomy>();
-        let target = Target { chunk: Tokens(2048), batch: 8, ..target(&capacity, Precision::Bf16) };
-        passes_selftest(&model, &target, capacity, Depth::StartUp);
+        for mut model in models(spec) {
+            model.layers.truncate(1);
+            // One table to generate instead of two; the kernels are the same.
+            model.tied_head = true;
+            passes_selftest(&model, &shipped(&capacity), capacity, Depth::StartUp);
+        }
     }
 }
 
@@ -57,8 +64,7 @@ fn glm_5_3s_kernels_match_their_twins() {
         let Ffn::Experts(experts) = &mut model.layers[1].ffn else { panic!("layer 3 has experts") };
         (experts.count, model.vocab) = (9, 4_001);
         let capacity = capacity::<1_048_576, 1_048_576, 16, Roomy>();
-        let target = Target { chunk: Tokens(2048), batch: 8, ..target(&capacity, Precision::Bf16) };
-        passes_selftest(&model, &target, capacity, Depth::StartUp);
+        passes_selftest(&model, &shipped(&capacity), capacity, Depth::StartUp);
     });
 }
 

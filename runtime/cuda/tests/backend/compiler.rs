@@ -1,0 +1,56 @@
+//! Finding NVRTC, the cache of cubins, and shapes that no block has room for.
+
+use std::fs;
+
+use plimsoll_capacity::Tokens;
+use plimsoll_codegen::cuda::{Compiled, compile};
+use plimsoll_codegen::graph::Graph;
+use plimsoll_dsl::model::{Attention, Model};
+use plimsoll_dsl::plan::{Precision, Target};
+
+use crate::support::{Roomy, family, isolated, small, target};
+
+/// Steps of one row need the fewest kernels.
+fn compiled(model: &Model) -> Result<Compiled, String> {
+    let target =
+        Target { chunk: Tokens(1), batch: 1, ..target(&small::<Roomy>(), Precision::Bf16) };
+    compile(&Graph::new(model, &target), &target)
+}
+
+#[test]
+fn without_nvrtc_the_error_gives_the_command_that_installs_it() {
+    isolated(&[("PLIMSOLL_NVRTC", env!("CARGO_MANIFEST_DIR"))], || {
+        let error = compiled(&family("llama")).err().unwrap();
+        assert!(error.contains("pip install nvidia-cuda-nvrtc==13.0.88"), "{error}");
+        assert!(error.contains(env!("CARGO_MANIFEST_DIR")), "{error}");
+    });
+}
+
+#[test]
+fn the_cache_is_reused_and_a_damaged_entry_is_not() {
+    let folder = tempfile::tempdir().unwrap();
+    isolated(&[("PLIMSOLL_CUBIN_CACHE", folder.path().to_str().unwrap())], || {
+        let cache = std::env::var("PLIMSOLL_CUBIN_CACHE").unwrap();
+        let first = compiled(&family("llama")).unwrap().cubins;
+        let entries: Vec<_> =
+            fs::read_dir(cache).unwrap().map(|entry| entry.unwrap().path()).collect();
+        assert_eq!(entries.len(), first.len());
+        let written =
+            || entries[1..].iter().map(|path| path.metadata().unwrap().modified().unwrap());
+        let before: Vec<_> = written().collect();
+        let mut damaged = fs::read(&entries[0]).unwrap();
+        damaged[783] ^= 1;
+        fs::write(&entries[0], damaged).unwrap();
+        assert!(compiled(&family("llama")).unwrap().cubins == first);
+        assert!(written().eq(before));
+    });
+}
+
+#[test]
+fn a_latent_too_wide_for_shared_memory_is_refused_with_the_numbers() {
+    let mut model = family("glm_moe_dsa");
+    let Attention::Latent(latent) = &mut model.layers[0].attention else { panic!("GLM is latent") };
+    latent.kv_rank = 8_192;
+    let error = compiled(&model).err().unwrap();
+    assert!(error.contains("attention_decode") && error.contains("231424"), "{error}");
+}
