@@ -40,7 +40,8 @@ impl Admitted {
     }
 
     /// Keeps a sequence's pages after it ends, for [`Engine::export`](crate::Engine::export), until
-    /// they have been claimed and sent or `lifetime` has passed unclaimed.
+    /// they have been claimed and sent or `lifetime` has passed unclaimed. Unclaimed pages go
+    /// sooner if a tenant with far fewer needs them.
     pub fn hold(&mut self, index: usize, id: HoldId, lifetime: Duration) {
         self.sequences[index].transfer.hold = Some((id, lifetime));
     }

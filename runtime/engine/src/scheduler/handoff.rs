@@ -60,6 +60,18 @@ impl Scheduler {
         });
     }
 
+    /// Frees an unclaimed hold, by the rule of [`Scheduler::richer_victim`]. A flood that queues at
+    /// a decode worker would otherwise pin this whole pool until its tickets expired.
+    pub(super) fn drop_richer_hold(&mut self, tenant: TenantId, wanted: usize) -> bool {
+        let after = self.kv.used_by(tenant) + wanted;
+        let richer = self.holds.iter().filter(|(_, hold)| {
+            hold.claim.is_none() && self.kv.used_by(hold.tenant) >= after + hold.table.len()
+        });
+        let newest = richer.max_by_key(|(_, hold)| (self.kv.used_by(hold.tenant), hold.expires));
+        let newest = newest.map(|(id, _)| *id).and_then(|id| self.holds.remove(&id));
+        newest.map(|mut hold| self.kv.release(&mut hold.table, hold.tenant, self.now)).is_some()
+    }
+
     pub fn claim(&mut self, id: HoldId, claim: u64) {
         if let Some(hold) = self.holds.get_mut(&id) {
             hold.claim.get_or_insert(claim);

@@ -48,6 +48,7 @@ struct TenantState {
 pub(crate) struct Scheduler {
     limits: StepLimits,
     stages: usize,
+    batch: usize,
     page: usize,
     vocab: usize,
     row_bytes: Arc<[usize]>,
@@ -90,6 +91,7 @@ impl Scheduler {
         let mut scheduler = Scheduler {
             limits,
             stages: info.stages,
+            batch: batch_size(info),
             page: capacity.page().0 as usize,
             vocab: info.vocab as usize,
             row_bytes: info.row_bytes.as_slice().into(),

@@ -19,7 +19,8 @@ enum Verdict {
     Soon,
     /// It waits for its own tenant's limits, or for a place in the batch.
     Limited,
-    /// It waits for the pool. Nothing may overtake it, or a large prompt would wait for ever.
+    /// It waits for the pool. Only a tenant that would still use fewer pages than its own may
+    /// overtake it, or a large prompt would wait for ever.
     NoPages,
 }
 
@@ -28,13 +29,13 @@ impl Scheduler {
         if let Some(request) = self.outbox.canary.begin(self.now) {
             self.start(Sequence { id: CANARY_ID, ..Sequence::new(CANARY, request, None) });
         }
-        let (mut rows, mut no_pages) = (0, false);
+        let (mut rows, mut allowance) = (0, usize::MAX);
         for rank in 0..self.order.len() {
             let tenant = self.order[rank];
-            let mut blocked = no_pages;
+            let mut blocked = false;
             rows += self.prefill_rows(tenant);
-            while !no_pages && rows < self.limits.rows && !self.tenants[tenant].waiting.is_empty() {
-                match self.judge(tenant) {
+            while rows < self.limits.rows && !self.tenants[tenant].waiting.is_empty() {
+                match self.judge(tenant, allowance) {
                     Verdict::Start => {
                         let first = self.tenants[tenant].waiting.pop_first();
                         rows += first.map_or(0, |(_, sequence)| self.start(sequence));
@@ -42,7 +43,9 @@ impl Scheduler {
                     }
                     Verdict::Soon => {}
                     Verdict::Limited => blocked = true,
-                    Verdict::NoPages => (blocked, no_pages) = (true, true),
+                    Verdict::NoPages => {
+                        (blocked, allowance) = (true, allowance.min(self.kv.used_by(tenant)));
+                    }
                 }
                 break;
             }
@@ -64,7 +67,8 @@ impl Scheduler {
     }
 
     /// Decides on the tenant's first waiting sequence, preempting for it where that is fair.
-    fn judge(&mut self, tenant: TenantId) -> Verdict {
+    /// `allowance` is the most pages that the tenant may then use.
+    fn judge(&mut self, tenant: TenantId, allowance: usize) -> Verdict {
         loop {
             let state = &self.tenants[tenant];
             let Some((_, sequence)) = state.waiting.first_key_value() else { return Verdict::Soon };
@@ -78,7 +82,7 @@ impl Scheduler {
             let wanted = pages(sequence.known(), self.page) - shared;
             let share = self.share_for(sequence);
             let shortage = self.kv.shortage(tenant, share, wanted);
-            if shortage == Some(Shortage::Share) {
+            if shortage == Some(Shortage::Share) || self.kv.used_by(tenant) + wanted > allowance {
                 return Verdict::Limited;
             }
             // One spare page for each reply that still grows saves most preemptions.
@@ -90,7 +94,11 @@ impl Scheduler {
             if shortage.is_none() && (victim.is_some() || state.running == 0) {
                 return Verdict::Start;
             }
-            if !self.preempt(victim) {
+            let freed = match victim {
+                None if shortage.is_some() => self.drop_richer_hold(tenant, wanted),
+                _ => self.preempt(victim),
+            };
+            if !freed {
                 return Verdict::NoPages;
             }
         }
@@ -99,7 +107,7 @@ impl Scheduler {
     /// A full batch still takes a tenant that has less than an equal part of it. The most served
     /// tenant's youngest sequences then pause, and keep their pages.
     fn has_place(&self, own: usize) -> bool {
-        let batch = self.limits.sequences.min(self.limits.rows) * self.stages;
+        let batch = self.batch;
         let running = self.running.len() - self.tenants[CANARY].running;
         running < batch || (running < 2 * batch && own < (batch / self.order.len()).max(1))
     }

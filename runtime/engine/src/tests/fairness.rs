@@ -89,3 +89,23 @@ fn a_flood_that_fills_the_queue_gives_up_its_newest_place_to_another_tenant() {
         (Ok(Finish::Length), Err(Failure::Displaced))
     );
 }
+
+#[test]
+fn a_flood_of_unclaimed_hand_offs_does_not_hold_up_another_tenant() {
+    let mut rig = Rig::new(model(), settings());
+    let hold = |seed: u64| {
+        let requests = vec![request(&noise(seed, 60), 1)];
+        let mut admitted = rig.engine.admit(&Tenant::named("flood"), requests).unwrap();
+        admitted.hold(0, seed.into(), Duration::MAX);
+        rig.engine.submit(admitted, |_, _| true)
+    };
+    let _flood: Vec<_> = (0..9).map(hold).collect();
+    rig.settle();
+    assert_eq!((rig.engine.stats().held, rig.engine.stats().used_pages), (7, 28));
+    // Soon the light tenant is the better served, and still it is not stuck behind the flood.
+    for seed in 100..120 {
+        let light = rig.answer("light", request(&noise(seed, 40), 1));
+        assert_eq!(light.outcome(), Ok(Finish::Length));
+    }
+    assert!(rig.engine.stats().held >= 6);
+}
