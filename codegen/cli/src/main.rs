@@ -1,6 +1,7 @@
 //! The `plimsoll` command.
 
 mod import;
+mod k8s;
 mod new;
 mod spec;
 
@@ -60,6 +61,8 @@ enum Emit {
     Rust(Choice),
     /// The CUDA C++ of a GPU deployment
     Cuda(Choice),
+    /// Kubernetes manifests for the workers and their gateway
+    K8s(k8s::Options),
 }
 
 /// One deployment of a spec.
@@ -80,6 +83,7 @@ fn main() -> ExitCode {
         Command::New(options) => new::run(&options),
         Command::Emit(Emit::Rust(deployment)) => spec::emit_rust(&deployment),
         Command::Emit(Emit::Cuda(deployment)) => spec::emit_cuda(&deployment),
+        Command::Emit(Emit::K8s(options)) => k8s::run(&options),
     };
     outcome.inspect_err(complain).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
