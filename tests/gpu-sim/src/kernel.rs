@@ -15,9 +15,15 @@ pub const ALL_LANES: u32 = u32::MAX;
 /// One word for each lane.
 pub type Words = [u32; LANES];
 
+/// Starts on a cache line. A vector that straddles two lines, or two pages, is many times slower.
 #[derive(Clone, Copy)]
 #[repr(align(64))]
-pub struct Row(pub Words);
+pub struct Aligned<T>(pub T);
+
+pub type Row = Aligned<Words>;
+
+/// One value for each lane.
+pub type Tile<T> = Aligned<[T; LANES]>;
 
 /// The lanes of `mask`, in ascending order.
 #[inline(always)]

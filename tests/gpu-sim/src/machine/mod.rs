@@ -6,7 +6,7 @@ mod warp;
 pub use self::core::{Core, Reach, Votes};
 use self::warp::{Stop, Warp};
 use crate::error::{Code, Error, Result};
-use crate::kernel::{ALL_LANES, Fixed, Kernel, LANES, Row, Words};
+use crate::kernel::{ALL_LANES, Aligned, Fixed, Kernel, LANES, Row, Words};
 use crate::memory::global::Memory;
 use crate::memory::shared::Shared;
 
@@ -107,7 +107,7 @@ impl Machine {
     ) -> Result<u64> {
         let warps = volume(launch.block).div_ceil(LANES as u64) as usize;
         self.warps.resize_with(warps.max(self.warps.len()), Warp::default);
-        self.rows.resize((warps * kernel.rows).max(self.rows.len()), Row([0; LANES]));
+        self.rows.resize((warps * kernel.rows).max(self.rows.len()), Aligned([0; LANES]));
         self.shared.configure(&kernel.shared, launch.dynamic_shared_bytes);
         for (warp, file) in self.rows.chunks_mut(kernel.rows).take(warps).enumerate() {
             for (row, &fixed) in file.iter_mut().zip(&kernel.fixed) {

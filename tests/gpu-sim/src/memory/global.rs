@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::mapping::Mapping;
+use super::span::{Span, Unit};
 use crate::error::{Code, Error, Result};
 
 const SLOT_BITS: u32 = 40;
@@ -16,6 +17,7 @@ const JUNK: u8 = 0xa5;
 
 /// Which bytes have been written. A chunk that is complete needs no flags.
 pub struct Written {
+    /// 1 for each written byte.
     flags: Mapping,
     /// Written bytes in each chunk.
     counts: Vec<u32>,
@@ -37,12 +39,25 @@ impl Written {
         })
     }
 
-    /// A quick test that is true only if all of `range` is written.
+    /// A quick test that is true only if every byte that a warp touches from `start` on is written.
     #[inline(always)]
-    pub fn surely_covers(&self, range: Range<usize>) -> bool {
-        let chunks = range.start / CHUNK..range.end.div_ceil(CHUNK);
-        self.incomplete == 0
-            || chunks.len() <= 8 && self.counts[chunks].iter().all(|&count| count as usize == CHUNK)
+    pub fn surely_covers<T: Unit>(&self, start: usize, span: &Span) -> bool {
+        let is_complete = |at: usize| self.counts[at / CHUNK] as usize == CHUNK;
+        let extent = span.extent(size_of::<T>());
+        if self.incomplete == 0
+            || extent <= CHUNK && is_complete(start) && is_complete(start + extent - 1)
+        {
+            return true;
+        }
+        let mut flags = T::ZEROS;
+        span.gather(&self.flags[start..], &mut flags);
+        let mut all = u32::MAX;
+        for flag in &flags.0 {
+            for index in 0..T::WORDS {
+                all &= flag.word(index);
+            }
+        }
+        all.count_ones() as usize == size_of::<T>().min(4)
     }
 
     pub fn first_gap(&self, range: Range<usize>) -> Option<usize> {

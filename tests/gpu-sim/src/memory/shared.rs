@@ -8,7 +8,7 @@
 
 use super::span::{Span, Unit};
 use crate::error::{Code, Outcome};
-use crate::kernel::{LANES, SharedLayout, Words, lanes_of};
+use crate::kernel::{Aligned, LANES, SharedLayout, Tile, Words, lanes_of};
 use crate::ops::lanes::select;
 
 /// A tag is a multiple of `TICK` plus a writer's lane, `READ` or `ATOMIC`.
@@ -84,13 +84,13 @@ fn check<const N: usize, const WRITE: bool>(
     }
     let lanes = select(span.mask(), &lanes, &[span.mask().trailing_zeros(); LANES]);
     let region = &mut tags[span.min()..];
-    let mut found: [[u32; N]; LANES] = span.gather(region);
-    let mut owners = [[0; N]; LANES];
+    let (mut found, Aligned(owners)) = (<[u32; N]>::ZEROS, &mut Aligned([[0; N]; LANES]));
+    span.gather(region, &mut found);
     for (owner, lane) in owners.iter_mut().zip(lanes) {
         *owner = [lane; N];
     }
     let (mut conflicts, mut changes) = (0, 0);
-    for (tag, &lane) in found.as_flattened_mut().iter_mut().zip(owners.as_flattened()) {
+    for (tag, &lane) in found.0.as_flattened_mut().iter_mut().zip(owners.as_flattened()) {
         let (allowed, new) = match WRITE {
             true => (clock.may_write(*tag, lane), leave.unwrap_or(clock.now + lane)),
             false => (
@@ -102,7 +102,7 @@ fn check<const N: usize, const WRITE: bool>(
         changes |= new ^ std::mem::replace(tag, new);
     }
     if conflicts == 0 && changes != 0 {
-        span.scatter(region, &found);
+        span.scatter(region, &found.0);
     }
     conflicts == 0
 }
@@ -207,7 +207,7 @@ impl Shared {
     }
 
     #[inline(always)]
-    pub fn load<T: Unit>(&mut self, span: &Span) -> Outcome<[T; LANES]> {
+    pub fn load<T: Unit>(&mut self, span: &Span, values: &mut Tile<T>) -> Outcome {
         if !self.track(span, size_of::<T>(), false, None)? {
             self.blame(
                 span,
@@ -216,7 +216,8 @@ impl Shared {
                 "read",
             )?;
         }
-        Ok(span.gather(&self.data[span.min()..]))
+        span.gather(&self.data[span.min()..], values);
+        Ok(())
     }
 
     #[inline(always)]
@@ -226,9 +227,10 @@ impl Shared {
         }
         let region = &mut self.data[span.min()..];
         span.scatter(region, values);
-        let stored: [T; LANES] = span.gather(region);
-        if stored != *values
-            && let Some(lane) = lanes_of(span.mask()).find(|&lane| stored[lane] != values[lane])
+        let mut stored = T::ZEROS;
+        span.gather(region, &mut stored);
+        if stored.0 != *values
+            && let Some(lane) = lanes_of(span.mask()).find(|&lane| stored.0[lane] != values[lane])
         {
             let at = span.offsets()[lane];
             let message =

@@ -1,7 +1,7 @@
 //! A warp's 32 addresses, and the gathers and scatters through them.
 
 use crate::error::{Code, Outcome};
-use crate::kernel::{ALL_LANES, LANES, Words, lanes_of};
+use crate::kernel::{ALL_LANES, Aligned, LANES, Tile, Words, lanes_of};
 use crate::ops::lanes::select;
 
 /// What one lane moves in one access.
@@ -10,6 +10,7 @@ use crate::ops::lanes::select;
 /// The type has no padding, and every bit pattern is a value.
 pub unsafe trait Unit: Copy + PartialEq {
     const ZERO: Self;
+    const ZEROS: Tile<Self> = Aligned([Self::ZERO; LANES]);
     /// The registers that it fills.
     const WORDS: usize;
 
@@ -67,6 +68,7 @@ unsafe impl<const N: usize> Unit for [u32; N] {
 
 /// Offsets, all within `min..=max`. An idle lane repeats the first running lane's, so that loops
 /// over all 32 need no branch.
+#[repr(C, align(64))]
 pub struct Span {
     at: Words,
     min: u32,
@@ -149,24 +151,23 @@ impl Span {
         }
     }
 
-    /// Every lane's value. `region` starts at the lowest offset, and offsets count its elements.
+    /// Reads every lane's value. `region` starts at the lowest offset, and offsets count its elements.
     #[inline(always)]
-    pub fn gather<E: Unit, T: Unit>(&self, region: &[E]) -> [T; LANES] {
+    pub fn gather<E: Unit, T: Unit>(&self, region: &[E], Aligned(values): &mut Tile<T>) {
         let step = size_of::<T>().div_ceil(size_of::<E>());
         let start = region[..self.extent(step)].as_ptr();
         // SAFETY: each read ends within `extent`, which was just checked, and any bits make a `T`.
         unsafe {
             if self.min == self.max {
-                return [start.cast::<T>().read_unaligned(); LANES];
+                *values = [start.cast::<T>().read_unaligned(); LANES];
             } else if self.is_consecutive(step) {
-                return start.cast::<[T; LANES]>().read_unaligned();
+                *values = start.cast::<[T; LANES]>().read_unaligned();
+            } else {
+                let origin = start.wrapping_sub(self.min());
+                for (value, &offset) in values.iter_mut().zip(&self.at) {
+                    *value = origin.wrapping_add(offset as usize).cast::<T>().read_unaligned();
+                }
             }
-            let origin = start.wrapping_sub(self.min());
-            let mut values = [T::ZERO; LANES];
-            for (value, &offset) in values.iter_mut().zip(&self.at) {
-                *value = origin.wrapping_add(offset as usize).cast::<T>().read_unaligned();
-            }
-            values
         }
     }
 

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::Handler;
 use crate::error::{Code, Fault, Outcome};
-use crate::kernel::{Inst, LANES, Words, lanes_of};
+use crate::kernel::{Aligned, Inst, LANES, Tile, Words, lanes_of};
 use crate::machine::Core;
 use crate::memory::global::Allocation;
 use crate::memory::span::{Span, Unit};
@@ -55,7 +55,7 @@ pub fn shared_span(core: &Core<'_>, row: u16, offset: i64, mask: u32) -> Span {
 
 #[inline(always)]
 fn to_rows<T: Unit>(core: &mut Core<'_>, rows: &[u16], values: &[T; LANES], mask: u32) {
-    let mut words = [[0; LANES]; 4];
+    let words = &mut Aligned([[0; LANES]; 4]).0;
     for (lane, value) in values.iter().enumerate() {
         for (index, words) in words[..T::WORDS].iter_mut().enumerate() {
             words[lane] = value.word(index);
@@ -67,11 +67,11 @@ fn to_rows<T: Unit>(core: &mut Core<'_>, rows: &[u16], values: &[T; LANES], mask
 }
 
 #[inline(always)]
-fn from_rows<T: Unit>(core: &Core<'_>, rows: &[u16]) -> [T; LANES] {
+fn from_rows<T: Unit>(core: &Core<'_>, rows: &[u16]) -> Tile<T> {
     let row = |index: usize| core.row(rows[index % T::WORDS]);
     let words = [row(0), row(1), row(2), row(3)];
-    let mut values = [T::ZERO; LANES];
-    for (lane, value) in values.iter_mut().enumerate() {
+    let mut values = T::ZEROS;
+    for (lane, value) in values.0.iter_mut().enumerate() {
         for (index, words) in words[..T::WORDS].iter().enumerate() {
             value.set_word(index, words[lane]);
         }
@@ -81,15 +81,16 @@ fn from_rows<T: Unit>(core: &Core<'_>, rows: &[u16]) -> [T; LANES] {
 
 #[inline(always)]
 fn load_shared<T: Unit>(core: &mut Core<'_>, inst: &Inst, mask: u32) -> Outcome {
-    let values = core.shared.load::<T>(&shared_span(core, inst.rows[T::WORDS], inst.imm, mask))?;
-    to_rows(core, &inst.rows, &values, mask);
+    let mut values = T::ZEROS;
+    core.shared.load(&shared_span(core, inst.rows[T::WORDS], inst.imm, mask), &mut values)?;
+    to_rows(core, &inst.rows, &values.0, mask);
     Ok(())
 }
 
 #[inline(always)]
 fn store_shared<T: Unit>(core: &mut Core<'_>, inst: &Inst, mask: u32) -> Outcome {
     let span = shared_span(core, inst.rows[T::WORDS], inst.imm, mask);
-    core.shared.store(&span, &from_rows::<T>(core, &inst.rows))
+    core.shared.store(&span, &from_rows::<T>(core, &inst.rows).0)
 }
 
 /// Generic addresses: two rows and an offset.
@@ -134,20 +135,26 @@ fn bytes_moved(span: &Span, size: usize) -> u64 {
 
 /// Reads through generic addresses. Usually they all lie in one allocation.
 #[inline(always)]
-fn read<T: Unit>(core: &mut Core<'_>, addresses: Addresses, mask: u32) -> Outcome<[T; LANES]> {
+fn read<T: Unit>(
+    core: &mut Core<'_>,
+    addresses: Addresses,
+    mask: u32,
+    values: &mut Tile<T>,
+) -> Outcome {
     let size = size_of::<T>();
     if let Some((span, lowest)) = addresses.span(core, mask)
         && let Some((allocation, start)) = core.global.find(lowest, span.extent(size))
         && core.reach.may_load(allocation)
     {
         span.require_aligned(addresses.offset as u32, size)?;
-        if !allocation.written.surely_covers(start..start + span.extent(size)) {
+        if !allocation.written.surely_covers::<T>(start, &span) {
             require_written(allocation, start, &span, size)?;
         }
         allocation.traffic.loaded += bytes_moved(&span, size);
-        return Ok(span.gather(&allocation.data[start..]));
+        span.gather(&allocation.data[start..], values);
+        return Ok(());
     }
-    read_lane_by_lane(core, addresses, mask)
+    read_elsewhere(core, addresses, mask, values)
 }
 
 fn require_written(allocation: &Allocation, start: usize, span: &Span, size: usize) -> Outcome {
@@ -158,16 +165,28 @@ fn require_written(allocation: &Allocation, start: usize, span: &Span, size: usi
 }
 
 #[inline(never)]
-fn read_lane_by_lane<T: Unit>(
+fn read_elsewhere<T: Unit>(
     core: &mut Core<'_>,
     addresses: Addresses,
     mask: u32,
-) -> Outcome<[T; LANES]> {
-    let mut values = [T::ZERO; LANES];
+    values: &mut Tile<T>,
+) -> Outcome {
+    if let Some((span, lowest)) = addresses.span(core, mask)
+        && (lowest >> 32) as u32 == PARAM_WINDOW
+        && let Some(region) = core.params.get(lowest as u32 as usize..)
+        && span.extent(size_of::<T>()) <= region.len()
+    {
+        span.gather(region, values);
+        return span.require_aligned(addresses.offset as u32, size_of::<T>());
+    }
     for lane in lanes_of(mask) {
         let address = addresses.of_lane(core, lane);
-        values[lane] = match (address >> 32) as u32 {
-            SHARED_WINDOW => core.shared.load::<T>(&one_lane(address, lane))?[lane],
+        values.0[lane] = match (address >> 32) as u32 {
+            SHARED_WINDOW => {
+                let mut loaded = T::ZEROS;
+                core.shared.load(&one_lane(address, lane), &mut loaded)?;
+                loaded.0[lane]
+            }
             PARAM_WINDOW => T::from_bytes(
                 &core.params
                     [inside(core.params.len(), "parameter", address, size_of::<T>(), lane)?],
@@ -175,7 +194,7 @@ fn read_lane_by_lane<T: Unit>(
             _ => T::from_bytes(private_or_global(core, address, size_of::<T>(), lane, Use::Load)?),
         };
     }
-    Ok(values)
+    Ok(())
 }
 
 fn one_lane(address: u64, lane: usize) -> Span {
@@ -247,8 +266,9 @@ fn private_or_global<'c>(
 
 #[inline(always)]
 fn load_generic<T: Unit>(core: &mut Core<'_>, inst: &Inst, mask: u32) -> Outcome {
-    let values = read::<T>(core, Addresses::new(&inst.rows[T::WORDS..], inst.imm), mask)?;
-    to_rows(core, &inst.rows, &values, mask);
+    let mut values = T::ZEROS;
+    read(core, Addresses::new(&inst.rows[T::WORDS..], inst.imm), mask, &mut values)?;
+    to_rows(core, &inst.rows, &values.0, mask);
     Ok(())
 }
 
@@ -256,21 +276,21 @@ fn load_generic<T: Unit>(core: &mut Core<'_>, inst: &Inst, mask: u32) -> Outcome
 fn store_generic<T: Unit>(core: &mut Core<'_>, inst: &Inst, mask: u32) -> Outcome {
     let size = size_of::<T>();
     let addresses = Addresses::new(&inst.rows[T::WORDS..], inst.imm);
-    let values = from_rows::<T>(core, &inst.rows);
+    let values = &from_rows::<T>(core, &inst.rows).0;
     if let Some((span, lowest)) = addresses.span(core, mask)
         && let Some((allocation, start)) = core.global.find(lowest, span.extent(size))
         && core.reach.may_store(allocation)
     {
         span.require_aligned(inst.imm as u32, size)?;
-        if !allocation.written.surely_covers(start..start + span.extent(size)) {
+        if !allocation.written.surely_covers::<T>(start, &span) {
             span.lanes().for_each(|(_, at)| allocation.written.mark(start + at..start + at + size));
         }
         allocation.traffic.stored += bytes_moved(&span, size);
         allocation.stored_in = core.reach.launch;
-        span.scatter(&mut allocation.data[start..], &values);
+        span.scatter(&mut allocation.data[start..], values);
         return Ok(());
     }
-    write_lane_by_lane(core, addresses, &values, mask)
+    write_lane_by_lane(core, addresses, values, mask)
 }
 
 #[inline(never)]
@@ -342,8 +362,11 @@ fn start_copy<T: Unit>(core: &mut Core<'_>, inst: &Inst, mask: u32) -> Outcome {
         whole |= u32::from(length == size as u32) << lane;
         empty |= u32::from(length == 0) << lane;
     }
-    let mut values =
-        if whole & mask == 0 { [T::ZERO; LANES] } else { read::<T>(core, source, whole & mask)? };
+    let mut values = T::ZEROS;
+    if whole & mask != 0 {
+        read(core, source, whole & mask, &mut values)?;
+    }
+    let values = &mut values.0;
     for lane in lanes_of(empty & mask) {
         values[lane] = T::ZERO;
     }
@@ -351,7 +374,7 @@ fn start_copy<T: Unit>(core: &mut Core<'_>, inst: &Inst, mask: u32) -> Outcome {
         values[lane] = read_prefix(core, source.of_lane(core, lane), lengths[lane] as usize, lane)?;
     }
     let span = shared_span(core, inst.rows[0], inst.imm, mask);
-    core.shared.store_in_flight(&span, &values)?;
+    core.shared.store_in_flight(&span, values)?;
     let copy = Copy { addresses: *span.offsets(), groups: core.copies.committed, size, mask };
     core.copies.in_flight.push_back(copy);
     Ok(())

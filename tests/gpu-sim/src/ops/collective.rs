@@ -2,7 +2,7 @@
 
 use super::Handler;
 use crate::error::Outcome;
-use crate::kernel::{ALL_LANES, Inst, LANES, Words, lanes_of};
+use crate::kernel::{ALL_LANES, Aligned, Inst, LANES, Words, lanes_of};
 use crate::machine::Core;
 
 /// What a shuffle reads from a lane that takes no part: a NaN, and far too large as an index.
@@ -35,7 +35,7 @@ fn shuffle_by(
     let values = core.row(inst.rows[2]);
     let (operand, clamp, members) =
         (core.row(inst.rows[3]), core.row(inst.rows[4]), core.row(inst.rows[5]));
-    let (mut out, mut in_range) = ([0; LANES], 0);
+    let (out, mut in_range) = (&mut Aligned([0; LANES]).0, 0);
     for lane in 0..LANES {
         let segment = (clamp[lane] >> 8 & 31) as i32;
         let limit = lane as i32 & segment | (clamp[lane] & 31) as i32 & !segment;
@@ -46,7 +46,7 @@ fn shuffle_by(
         out[lane] = if (mask & members[lane]) >> from & 1 == 1 { value } else { UNDEFINED };
         in_range |= u32::from(valid) << lane;
     }
-    core.set(inst.rows[0], &out, mask);
+    core.set(inst.rows[0], out, mask);
     core.set_predicate(inst.rows[1], in_range, mask);
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use crate::kernel::{LANES, Words};
+use crate::kernel::{Aligned, LANES, Row, Words};
 use crate::machine::Core;
 
 /// The host's vector width in bits. Every width gives the same results.
@@ -60,13 +60,13 @@ macro_rules! lanes {
             let at = <$result>::ROWS;
             $(let ($arg, at) = (<$ty>::load(core, &inst.rows[at..]), at + <$ty>::ROWS);)*
             let _ = at;
-            let mut out = [[0; $crate::kernel::LANES]; 2];
+            let out = &mut $crate::kernel::Aligned([[0; $crate::kernel::LANES]; 2]).0;
             for lane in 0..$crate::kernel::LANES {
                 $(let $arg = <$ty>::from_words([$arg[0][lane], $arg[1][lane]]);)*
                 let value: $result = { $($body)* };
                 [out[0][lane], out[1][lane]] = value.words();
             }
-            <$result>::store::<BITS>(core, &inst.rows, &out, mask);
+            <$result>::store::<BITS>(core, &inst.rows, out, mask);
             Ok(())
         })
     };
@@ -151,9 +151,19 @@ impl Lane for bool {
 /// `chosen` in the lanes of `mask`, and `other` elsewhere.
 #[inline(always)]
 pub fn select(mask: u32, chosen: &Words, other: &Words) -> Words {
+    static BITS: Row = {
+        let (mut bits, mut lane) = ([0; LANES], 0);
+        while lane < LANES {
+            bits[lane] = 1 << lane;
+            lane += 1;
+        }
+        Aligned(bits)
+    };
+    // If it sees the constants, the optimiser treats lane 31 apart and the loop vectorises badly.
+    let bits = &std::hint::black_box(&BITS).0;
     let mut out = [0; LANES];
     for lane in 0..LANES {
-        let keep = if mask & 1 << lane != 0 { u32::MAX } else { 0 };
+        let keep = if mask & bits[lane] != 0 { u32::MAX } else { 0 };
         out[lane] = chosen[lane] & keep | other[lane] & !keep;
     }
     out

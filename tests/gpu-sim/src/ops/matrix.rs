@@ -14,6 +14,7 @@ use super::float::Format;
 use crate::error::Outcome;
 use crate::kernel::{ALL_LANES, Inst, LANES, Words};
 use crate::machine::Core;
+use crate::memory::span::Unit;
 
 /// `mma.m16n8k16` with f32 accumulators. Rows: D; A, B, C.
 pub fn mma(format: Format) -> Handler {
@@ -102,8 +103,10 @@ fn load<const COUNT: usize, const TRANSPOSED: bool, const BITS: u32>(
 ) -> Outcome {
     require_whole_warp(mask)?;
     let span = shared_span(core, inst.rows[COUNT], inst.imm, ALL_LANES >> (LANES - 8 * COUNT));
-    let rows = core.shared.load::<[u32; 4]>(&span)?;
-    for (&row, matrix) in inst.rows.iter().zip(&rows.as_flattened().as_chunks::<LANES>().0[..COUNT])
+    let mut rows = <[u32; 4]>::ZEROS;
+    core.shared.load(&span, &mut rows)?;
+    for (&row, matrix) in
+        inst.rows.iter().zip(&rows.0.as_flattened().as_chunks::<LANES>().0[..COUNT])
     {
         core.set(row, &if TRANSPOSED { transpose::<BITS>(matrix) } else { *matrix }, ALL_LANES);
     }

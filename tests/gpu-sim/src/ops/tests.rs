@@ -2,7 +2,7 @@
 
 use super::access::Copies;
 use super::{Handler, Scalar, fast};
-use crate::kernel::{Flow, Inst, Kernel, LANES, Row, SharedLayout, Words};
+use crate::kernel::{Aligned, Flow, Inst, Kernel, LANES, Row, SharedLayout, Words};
 use crate::machine::{Core, Reach, Votes};
 use crate::memory::global::Memory;
 use crate::memory::shared::Shared;
@@ -99,7 +99,7 @@ fn vectorised_opcodes_match_their_definitions() {
         };
         for _ in 0..300 {
             let (rows, mask) =
-                (std::array::from_fn(|_| Row(std::array::from_fn(|_| word()))), word().max(1));
+                (std::array::from_fn(|_| Aligned(std::array::from_fn(|_| word()))), word().max(1));
             let [fast, plain] = [fast::find(opcode).unwrap(), super::scalar]
                 .map(|run| apply(run, &kernel, rows, mask));
             for lane in 0..LANES {

@@ -19,8 +19,7 @@ typedef unsigned u32; typedef unsigned long long u64; typedef long long i64; typ
 "#;
 
 fn nvrtc_folder() -> Option<PathBuf> {
-    let pythons =
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/venv/lib").read_dir().ok()?;
+    let pythons = Path::new(env!("CARGO_TARGET_TMPDIR")).join("../venv/lib").read_dir().ok()?;
     pythons
         .flatten()
         .map(|python| python.path().join("site-packages/nvidia/cu13/lib"))
