@@ -1,5 +1,6 @@
 //! Tests of real server binaries, over HTTP on loopback. They are one binary, to link once.
 
+mod cpu_backend;
 mod faults;
 #[cfg(feature = "gpu")]
 mod gpu_answers;
