@@ -11,6 +11,7 @@ mod logging;
 mod metrics;
 mod model;
 mod recorder;
+mod split;
 mod state;
 mod upkeep;
 

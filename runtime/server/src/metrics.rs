@@ -33,6 +33,7 @@ pub struct Metrics {
     pub generation_tokens: Histogram,
     pub successes: Labelled<&'static str, Counter>,
     pub outcomes: Labelled<&'static str, Counter>,
+    pub handoffs: Labelled<&'static str, Counter>,
     pub responses: Labelled<u16, Counter>,
     pub stale_files: Labelled<&'static str, Gauge>,
     pub connections: Gauge,
@@ -112,6 +113,12 @@ impl Metrics {
                 all,
                 "plimsoll_requests",
                 "Requests that reached admission",
+                Family::default(),
+            ),
+            handoffs: add(
+                all,
+                "plimsoll_handoffs",
+                "Prompts at a decode worker",
                 Family::default(),
             ),
             responses: add(
@@ -211,7 +218,5 @@ fn snapshot(state: &State) -> Registry {
 }
 
 fn registry(model: &str) -> Registry {
-    // The encoder writes a label's value as it is.
-    let escaped = model.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-    Registry::with_labels([(Cow::from("model_name"), Cow::from(escaped))].into_iter())
+    Registry::with_labels([(Cow::from("model_name"), Cow::from(model.to_owned()))].into_iter())
 }

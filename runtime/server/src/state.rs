@@ -16,6 +16,7 @@ use crate::deployment::Deployment;
 use crate::metrics::Metrics;
 use crate::model::{Identity, Model};
 pub use crate::recorder::{Outcome, Recorder};
+use crate::split::Split;
 
 /// A serving process.
 pub struct State {
@@ -32,6 +33,7 @@ pub struct State {
     pub started: u64,
     pub guards: Guards,
     pub metrics: Arc<Metrics>,
+    pub split: Split,
     draining: AtomicBool,
 }
 
@@ -72,6 +74,7 @@ impl State {
             weights_digest: identity.weights_digest,
             started: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs()),
             guards,
+            split: Split::default(),
             draining: AtomicBool::new(false),
         }
     }

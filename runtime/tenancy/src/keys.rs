@@ -153,15 +153,15 @@ fn parse_line<'a>(words: &[&'a str]) -> Result<Line<'a>, String> {
     let mut line = Line { tenant, secret, digest, id: None, limits: TenantLimits::default() };
     for (place, option) in (3..).zip(options) {
         let (name, value) = option.split_once('=').unwrap_or_default();
-        let count = || match value.parse() {
-            Ok(count @ 1..) => Ok(count),
-            _ => Err(format!("`{name}=` must be a whole number, 1 or more")),
+        let count = |least: u32| match value.parse() {
+            Ok(count) if count >= least => Ok(count),
+            _ => Err(format!("`{name}=` must be a whole number, {least} or more")),
         };
         let repeated = match name {
             "id" if is_name(value) => line.id.replace(value).is_some(),
             "id" => return Err(format!("`id=` {NAME_RULE}")),
-            "running" => line.limits.running.replace(count()?).is_some(),
-            "queued" => line.limits.queued.replace(count()?).is_some(),
+            "running" => line.limits.running.replace(count(1)?).is_some(),
+            "queued" => line.limits.queued.replace(count(0)?).is_some(),
             "kv_share" => line.limits.kv_share.replace(parse_share(value)?).is_some(),
             _ => return Err(format!("word {place} is none of `{}=`", OPTIONS.join("=`, `"))),
         };
@@ -262,7 +262,8 @@ mod tests {
             ("ann first", "line 1 has the same secret"),
             ("ann x MARK=1", "word 3 is none of"),
             ("ann x running=MARK", "whole number"),
-            ("ann x queued=0", "1 or more"),
+            ("ann x running=0", "1 or more"),
+            ("ann x queued=-1", "0 or more"),
             ("ann x id=a id=MARK", "twice"),
             ("ann x kv_share=0.5", "% sign"),
             ("ann x kv_share=100.01%", "to 100%"),

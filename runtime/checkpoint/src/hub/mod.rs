@@ -75,16 +75,7 @@ impl Hub {
         let dir = snapshot.repo.snapshot(&snapshot.commit);
         let has_weights =
             shard_names(&dir).is_ok_and(|all| all.iter().all(|f| dir.join(f).exists()));
-        let usable = has_weights && dir.join(CONFIG).exists() && dir.join(TOKENIZER).exists();
-
-        snapshot.require(CONFIG)?;
-        snapshot.require(TOKENIZER)?;
-        // Other tools do not always record that an optional file does not exist. What they left
-        // still serves when the hub cannot be asked.
-        match EXTRAS.iter().try_for_each(|name| snapshot.file(name).map(drop)) {
-            Err(Error::Unreachable(_)) if usable => {}
-            other => other?,
-        }
+        snapshot.small_files(has_weights)?;
         if !has_weights && (dir.join(INDEX).exists() || snapshot.file(SINGLE)?.is_none()) {
             let index = snapshot.file(INDEX)?.ok_or_else(|| {
                 Error::Hub(format!("{id} has no safetensors weights, and pickles are never loaded"))
@@ -94,6 +85,13 @@ impl Hub {
             }
         }
         Ok(dir)
+    }
+
+    /// The same folder, with no promise of more than the tokenizer and the configuration.
+    pub fn without_weights(&self, id: &str, revision: &str) -> Result<PathBuf> {
+        let snapshot = self.pin(id, revision)?;
+        snapshot.small_files(true)?;
+        Ok(snapshot.repo.snapshot(&snapshot.commit))
     }
 
     /// Copies a checkpoint into a plain folder. A different file that is already there is an error.
@@ -166,6 +164,17 @@ impl Snapshot<'_> {
         }
         self.repo.link(&file.etag, &path)?;
         Ok(Some(path))
+    }
+
+    /// Everything but the weights. Other tools do not always record that an optional file does not
+    /// exist, so what they left, if it `seems_whole`, still serves when the hub cannot be asked.
+    fn small_files(&self, seems_whole: bool) -> Result<()> {
+        self.require(CONFIG)?;
+        self.require(TOKENIZER)?;
+        match EXTRAS.iter().try_for_each(|name| self.file(name).map(drop)) {
+            Err(Error::Unreachable(_)) if seems_whole => Ok(()),
+            other => other,
+        }
     }
 
     fn require(&self, name: &str) -> Result<PathBuf> {

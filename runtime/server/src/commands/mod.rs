@@ -1,9 +1,11 @@
 //! The generated binary's command line.
 
-mod flags;
+mod bench;
+pub(crate) mod flags;
 mod generate;
 mod selftest;
 mod serve;
+mod verify;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -26,6 +28,8 @@ enum Command {
     Generate(generate::Args),
     /// Download the checkpoint into a folder, and print its digest
     Fetch { dir: PathBuf },
+    /// Test a live deployment's isolation, as two of its tenants
+    Verify(verify::Args),
     /// Print the memory plan that this binary was built from
     Plan {
         /// Print JSON
@@ -34,6 +38,8 @@ enum Command {
     },
     /// Compare every kernel with its plain twin, and the allocations with the plan
     Selftest(selftest::Args),
+    /// Time the engine, beside the hardware's limits
+    Bench(bench::Args),
 }
 
 /// Runs the command that the process's arguments name.
@@ -47,6 +53,8 @@ pub fn main(deployment: &'static Deployment) -> ExitCode {
         Command::Plan { json: true } => print(deployment.plan_json.trim_end()),
         Command::Plan { json: false } => print(deployment.plan_table.trim_end()),
         Command::Selftest(args) => selftest::run(deployment, &args),
+        Command::Bench(args) => bench::run(deployment, &args),
+        Command::Verify(args) => verify::run(deployment, &args),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     if error.downcast_ref::<io::Error>().is_none_or(|io| io.kind() != io::ErrorKind::BrokenPipe) {

@@ -97,6 +97,9 @@ pub struct Args {
     /// How log lines are written
     #[arg(long, value_name = "FORMAT", default_value = "auto", help_heading = "Log")]
     log_format: logging::Format,
+
+    #[command(flatten)]
+    split: crate::split::Flags,
 }
 
 pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
@@ -111,11 +114,13 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     let mut followed = Followed::new();
     followed.extend(keys.clone().map(|keys| ("keys", keys as _)));
     followed.extend(tls.clone().map(|tls| ("tls", tls as _)));
+    let split = args.split.prepare(options.role)?;
+    followed.extend(split.as_ref().map(|split| ("handoff", split.credentials.clone() as _)));
     let listener = Listener::bind(args.listen, tls, args.limits())?;
     let sandbox = Sandbox {
         read: followed.iter().flat_map(|(_, files)| files.paths()).cloned().collect(),
         append: audit.iter().filter_map(|log| log.path()).map(PathBuf::from).collect(),
-        connect: Vec::new(),
+        connect: split.iter().filter_map(|split| split.port()).collect(),
         cuda,
     };
 
@@ -136,7 +141,7 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     logging::hide_panic_messages();
 
     let guards = Guards { keys, audit: audit.clone(), sandbox };
-    let state = Arc::new(State::new(deployment, model, identity, args.names(deployment), guards));
+    let mut state = State::new(deployment, model, identity, args.names(deployment), guards);
     tracing::info!(
         model = state.model_names[0],
         context = state.capacity.context().0,
@@ -153,6 +158,10 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
         .enable_all()
         .build()?;
     let outcome = runtime.block_on(async {
+        if let Some(split) = split {
+            state.split = split.start(&state)?;
+        }
+        let state = Arc::new(state);
         upkeep::start(state.clone(), followed)?;
         listener.serve(state).await
     });

@@ -1,11 +1,9 @@
 //! One connection, and the clocks that a client must beat.
 
 use std::convert::Infallible;
-use std::io::{self, IoSlice};
+use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use axum::Router;
 use axum::extract::Request;
@@ -15,12 +13,13 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use prometheus_client::metrics::gauge::Gauge;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::Limits;
-use super::body::{Timed, holding};
+use super::body::Timed;
+use super::progress::{Awaited, Observed, Paced, Progress};
 
 /// The most that a request's line and headers may take. More gets 431.
 const MAX_HEAD_BYTES: usize = 64 << 10;
@@ -53,7 +52,9 @@ impl Site {
                 request.extensions_mut().insert(Surplus);
             }
             let response = router.call(request);
-            Box::pin(async { Ok::<_, Infallible>(holding(response.await?, responding)) })
+            Box::pin(async {
+                Ok::<_, Infallible>(response.await?.map(|body| Paced { body, responding }))
+            })
         });
         let stream = TokioIo::new(Observed { stream, progress: progress.clone() });
         let mut connection = http1::Builder::new()
@@ -64,8 +65,12 @@ impl Site {
 
         let (mut closing, mut is_closing) = (self.closing.clone(), false);
         let late = loop {
+            let turn = poll_fn(|context| {
+                progress.begin_turn();
+                Pin::new(&mut connection).poll(context)
+            });
             tokio::select! {
-                _ = &mut connection => return,
+                _ = turn => return,
                 _ = closing.changed(), if !is_closing => {
                     is_closing = true;
                     Pin::new(&mut connection).graceful_shutdown();
@@ -97,119 +102,5 @@ impl Site {
             Awaited::FirstRequest | Awaited::RestOfHead => header,
         };
         (clocks.since.elapsed() > allowed).then_some(clocks.awaited)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Awaited {
-    FirstRequest,
-    NextRequest,
-    RestOfHead,
-    /// A response is under way, and the client need only read it.
-    Reader,
-}
-
-struct Clocks {
-    awaited: Awaited,
-    since: Instant,
-    /// Since when the socket has had no room for what is to be sent.
-    unread_since: Option<Instant>,
-}
-
-#[derive(Clone)]
-struct Progress(Arc<Mutex<Clocks>>);
-
-/// Lives from a request's head to the end of its response.
-struct Responding(Progress);
-
-impl Progress {
-    fn new() -> Self {
-        let clocks =
-            Clocks { awaited: Awaited::FirstRequest, since: Instant::now(), unread_since: None };
-        Self(Arc::new(Mutex::new(clocks)))
-    }
-
-    fn clocks(&self) -> MutexGuard<'_, Clocks> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn respond(&self) -> Responding {
-        self.clocks().awaited = Awaited::Reader;
-        Responding(self.clone())
-    }
-
-    fn received(&self) {
-        let mut clocks = self.clocks();
-        if matches!(clocks.awaited, Awaited::FirstRequest | Awaited::NextRequest) {
-            (clocks.awaited, clocks.since) = (Awaited::RestOfHead, Instant::now());
-        }
-    }
-
-    fn sending<T>(&self, poll: Poll<T>) -> Poll<T> {
-        let mut clocks = self.clocks();
-        if poll.is_pending() {
-            clocks.unread_since.get_or_insert_with(Instant::now);
-        } else if clocks.unread_since.take().is_some() {
-            clocks.since = Instant::now();
-        }
-        poll
-    }
-}
-
-impl Drop for Responding {
-    fn drop(&mut self) {
-        let mut clocks = self.0.clocks();
-        (clocks.awaited, clocks.since) = (Awaited::NextRequest, Instant::now());
-    }
-}
-
-/// A stream that reports its progress.
-struct Observed<S> {
-    stream: S,
-    progress: Progress,
-}
-
-impl<S: AsyncRead + Unpin> AsyncRead for Observed<S> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
-        self.progress.received();
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl<S: AsyncWrite + Unpin> AsyncWrite for Observed<S> {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let poll = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
-        self.progress.sending(poll)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let poll = Pin::new(&mut self.stream).poll_flush(cx);
-        self.progress.sending(poll)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let poll = Pin::new(&mut self.stream).poll_shutdown(cx);
-        self.progress.sending(poll)
     }
 }

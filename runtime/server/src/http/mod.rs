@@ -5,6 +5,7 @@ mod connection;
 mod gate;
 mod listener;
 mod open;
+mod progress;
 
 use std::sync::Arc;
 

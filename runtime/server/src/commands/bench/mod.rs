@@ -1,0 +1,98 @@
+//! `bench`: the engine's speed without HTTP, beside what the hardware allows.
+
+mod flood;
+mod load;
+mod row;
+
+use std::time::Instant;
+
+use anyhow::Result;
+use clap::value_parser;
+use serde_json::json;
+
+use super::{flags, print};
+use crate::deployment::Deployment;
+use load::Load;
+use row::{Measured, Row};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    source: flags::LoadOrInvent,
+    /// STREAMSxPROMPT+OUTPUT, such as 16x128+64; an output of 0 times the prompt [default: six rows]
+    #[arg(long = "row", value_name = "SHAPE", value_delimiter = ',')]
+    rows: Vec<Row>,
+    /// Time a light tenant's first token under another tenant's flood, in place of the default rows
+    #[arg(long)]
+    flood: bool,
+    /// Each figure is the median of this many runs
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
+    let say = |line: String| if args.json { Ok(()) } else { print(line) };
+    let began = Instant::now();
+    let mut backend = args.source.backend(deployment)?;
+    let load_time = began.elapsed();
+    let peak = backend.measure_peak();
+    let measured = Instant::now();
+    let engine = deployment.engine(backend, &args.source.load.options())?;
+    let (load_seconds, ready_seconds) =
+        (load_time.as_secs_f64(), (load_time + measured.elapsed()).as_secs_f64());
+
+    let info = engine.info();
+    let rows = match &args.rows[..] {
+        [] if !args.flood => Row::usual(info),
+        asked => asked.iter().map(|row| row.check(info)).collect::<Result<_>>()?,
+    };
+    say(format!("{} ({}), ready in {ready_seconds:.2} s", info.description, info.processor))?;
+    if let Some(peak) = peak {
+        let (gigabytes, gigaflops) = (peak.bytes_per_second / 1e9, peak.flops_per_second / 1e9);
+        say(format!("measured limits: {gigabytes:.1} GB/s, {gigaflops:.0} GFLOP/s"))?;
+    }
+
+    let mut load = Load::new(&engine, args.rounds.into());
+    load.warm_up()?;
+    let before = engine.stats();
+    let mut results = Vec::new();
+    for row in rows {
+        if results.is_empty() {
+            say(format!("\n{}", Measured::heading()))?;
+        }
+        let result = Measured::new(row, load.time(row)?, &deployment.work, peak);
+        say(result.to_string())?;
+        results.push(result);
+    }
+    let flood = args.flood.then(|| flood::measure(&mut load)).transpose()?;
+    flood.iter().try_for_each(|flood| say(format!("\n{flood}")))?;
+
+    let after = engine.stats();
+    let busy = after.busy_time - before.busy_time;
+    let scrub = (after.scrub_time - before.scrub_time).div_duration_f64(busy);
+    let canary = (after.canary_time - before.canary_time).div_duration_f64(busy);
+    say(format!(
+        "\nof the engine's time: zeroing {:.2}%, canaries {:.2}%",
+        scrub * 1e2,
+        canary * 1e2
+    ))?;
+    if args.json {
+        let peak = peak.map(|it| json!({"bytes_per_second": it.bytes_per_second, "flops_per_second": it.flops_per_second}));
+        print(json!({
+            "hardware": info.description,
+            "processor": info.processor,
+            "random_weights": args.source.random_weights,
+            "load_seconds": load_seconds,
+            "ready_seconds": ready_seconds,
+            "peak": peak,
+            "rows": results,
+            "flood": flood,
+            "scrub_fraction": scrub,
+            "canary_fraction": canary,
+        }))?;
+    }
+    Ok(())
+}

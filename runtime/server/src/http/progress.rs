@@ -1,0 +1,196 @@
+//! How far a connection has got, as its socket and its responses report it.
+
+use std::io::{self, IoSlice};
+use std::pin::{Pin, pin};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use axum::body::{Body, Bytes, HttpBody};
+use hyper::body::{Frame, SizeHint};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+/// What a response may produce before the other connections get the thread.
+const TURN_BYTES: usize = 16 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Awaited {
+    FirstRequest,
+    NextRequest,
+    RestOfHead,
+    /// A response is under way, and the client need only read it.
+    Reader,
+}
+
+pub(super) struct Clocks {
+    pub awaited: Awaited,
+    pub since: Instant,
+    /// Since when the socket has had no room for what is to be sent.
+    pub unread_since: Option<Instant>,
+    /// What responses have produced since the task last woke.
+    turn_bytes: usize,
+}
+
+#[derive(Clone)]
+pub(super) struct Progress(Arc<Mutex<Clocks>>);
+
+/// Lives from a request's head to the end of its response.
+pub(super) struct Responding(Progress);
+
+impl Progress {
+    pub fn new() -> Self {
+        let clocks = Clocks {
+            awaited: Awaited::FirstRequest,
+            since: Instant::now(),
+            unread_since: None,
+            turn_bytes: 0,
+        };
+        Self(Arc::new(Mutex::new(clocks)))
+    }
+
+    pub fn clocks(&self) -> MutexGuard<'_, Clocks> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn begin_turn(&self) {
+        self.clocks().turn_bytes = 0;
+    }
+
+    pub fn respond(&self) -> Responding {
+        self.clocks().awaited = Awaited::Reader;
+        Responding(self.clone())
+    }
+
+    fn received(&self) {
+        let mut clocks = self.clocks();
+        if matches!(clocks.awaited, Awaited::FirstRequest | Awaited::NextRequest) {
+            (clocks.awaited, clocks.since) = (Awaited::RestOfHead, Instant::now());
+        }
+    }
+
+    fn sending<T>(&self, poll: Poll<T>) -> Poll<T> {
+        let mut clocks = self.clocks();
+        if poll.is_pending() {
+            clocks.unread_since.get_or_insert_with(Instant::now);
+        } else if clocks.unread_since.take().is_some() {
+            clocks.since = Instant::now();
+        }
+        poll
+    }
+}
+
+impl Drop for Responding {
+    fn drop(&mut self) {
+        let mut clocks = self.0.clocks();
+        (clocks.awaited, clocks.since) = (Awaited::NextRequest, Instant::now());
+    }
+}
+
+/// A stream that reports its progress.
+pub(super) struct Observed<S> {
+    pub stream: S,
+    pub progress: Progress,
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Observed<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
+        self.progress.received();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Observed<S> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let poll = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
+        self.progress.sending(poll)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let poll = Pin::new(&mut self.stream).poll_flush(cx);
+        self.progress.sending(poll)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let poll = Pin::new(&mut self.stream).poll_shutdown(cx);
+        self.progress.sending(poll)
+    }
+}
+
+/// A response's body that takes turns. A stream with a backlog and a quick reader never has to
+/// wait, and would keep the thread from every other tenant and from health checks.
+pub(super) struct Paced {
+    pub body: Body,
+    pub responding: Responding,
+}
+
+impl HttpBody for Paced {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        if self.responding.0.clocks().turn_bytes >= TURN_BYTES {
+            // This schedules a wake-up for after the runtime has looked at its other sockets.
+            ready!(pin!(tokio::task::yield_now()).poll(cx));
+        }
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        let data = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref());
+        self.responding.0.clocks().turn_bytes += data.map_or(0, Bytes::len);
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+    use std::future::poll_fn;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_response_that_is_always_ready_stops_at_the_end_of_each_turn() {
+        let frames = futures_util::stream::repeat(Ok::<_, Infallible>(vec![0; TURN_BYTES / 4]));
+        let progress = Progress::new();
+        let mut paced = Paced { body: Body::from_stream(frames), responding: progress.respond() };
+        for _ in 0..2 {
+            progress.begin_turn();
+            let ready = poll_fn(|cx| {
+                Poll::Ready(
+                    (0..17).filter(|_| Pin::new(&mut paced).poll_frame(cx).is_ready()).count(),
+                )
+            });
+            assert_eq!(ready.await, 4);
+        }
+    }
+}
