@@ -22,7 +22,7 @@ Json = dict[str, Any]
 
 def emit(spec: Path, **changes: str) -> subprocess.CompletedProcess[str]:
     flags = [f"--{name}={value}" for name, value in (FLAGS | changes).items()]
-    return subprocess.run([PLIMSOLL, "emit", "k8s", spec, *flags], capture_output=True, text=True)
+    return subprocess.run([PLIMSOLL, "emit", "k8s", spec, *flags], capture_output=True, text=True, check=False)
 
 
 def objects(spec: Path, kind: str, **changes: str) -> dict[str, Json]:
@@ -52,7 +52,7 @@ def validate(manifests: str, folder: Path) -> subprocess.CompletedProcess[str]:
     path = folder / "manifests.yaml"
     path.write_text(manifests)
     validator = Path(sys.executable).with_name("kubernetes-validate")
-    return subprocess.run([validator, "--strict", path], capture_output=True, text=True)
+    return subprocess.run([validator, "--strict", path], capture_output=True, text=True, check=False)
 
 
 def test_manifests_pass_strict_validation(tmp_path: Path) -> None:
@@ -122,7 +122,7 @@ def test_a_real_binary_takes_each_roles_flags() -> None:
         for workload in workloads.values():
             flags = [flag.replace("$(POD_IP)", "127.0.0.1") for flag in container(workload)["args"]]
             command = [TARGET / "debug" / "fixture-cpu", *flags]
-            started = subprocess.run(command, env={"FIXTURE": name}, capture_output=True, text=True)
+            started = subprocess.run(command, env={"FIXTURE": name}, capture_output=True, text=True, check=False)
             # The flags are parsed and checked before the first file is opened.
             assert started.returncode == 1 and "/secrets/keys" in started.stderr, started.stderr
 

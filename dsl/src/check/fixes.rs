@@ -34,14 +34,17 @@ impl<'a> Trial<'a> {
 
     /// The trials that differ from this one in one setting, by as little as will fit.
     fn neighbours(self) -> Vec<Trial<'a>> {
-        let tried = [
+        let mut tried = vec![
             self.nearest_pool(),
             self.longest_context(),
             self.most_headroom(),
             self.least_share(),
-            self.fewest_devices(),
-            self.smallest_device(),
         ];
+        // More hardware does nothing for a pool that is written too small.
+        let promise = self.sizer.size(&self.common, &self.ask).promise;
+        if self.ask.pool == PoolSize::Auto || promise.first_violation(&[]).is_none() {
+            tried.extend([self.fewest_devices(), self.smallest_device()]);
+        }
         tried.into_iter().flatten().filter(Trial::fits).collect()
     }
 
