@@ -1,0 +1,108 @@
+//! What an operator does to a running server, and what they can see of it.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::harness::{Client, PATIENCE, Server};
+
+/// A folder for a test's files.
+pub struct Folder(TempDir);
+
+impl Folder {
+    pub fn new() -> Folder {
+        Folder(TempDir::new().unwrap())
+    }
+
+    /// A file's path. Its folder is made.
+    pub fn path(&self, name: &str) -> String {
+        let path = self.0.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        path.to_str().unwrap().to_owned()
+    }
+
+    /// Puts a new file in place by a rename, and gives its path.
+    pub fn replace(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        let (draft, path) = (self.path("draft"), self.path(name));
+        fs::write(&draft, content).unwrap();
+        fs::rename(draft, &path).unwrap();
+        path
+    }
+
+    /// Points a link somewhere else, in one step, and gives its path.
+    pub fn relink(&self, name: &str, target: impl AsRef<Path>) -> String {
+        let (draft, path) = (self.path("draft"), self.path(name));
+        std::os::unix::fs::symlink(target, &draft).unwrap();
+        fs::rename(draft, &path).unwrap();
+        path
+    }
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < PATIENCE / 4, "it never happened that {what}");
+        thread::sleep(Duration::from_millis(20));
+    }
+}
+
+pub fn json_lines(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).expect(line)).collect()
+}
+
+/// The sum of the series whose lines start with `name` and hold `label`.
+#[track_caller]
+pub fn metric(server: &Server, name: &str, label: &str) -> f64 {
+    // On a new connection, which no idle limit can have closed.
+    let (_, text) = Client::new(&server.client.url).get("/metrics");
+    let series =
+        text.lines().filter(|line| line.starts_with(&format!("{name}{{")) && line.contains(label));
+    let values = series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
+    values.reduce(|sum, value| sum + value).unwrap_or_else(|| panic!("there is no {name} {label}"))
+}
+
+pub fn signal(server: &Server, signal: i32) {
+    #[allow(unsafe_code)]
+    // SAFETY: it takes two integers, and the process is our child, not yet waited for.
+    let outcome = unsafe { libc::kill(server.child.id() as i32, signal) };
+    assert_eq!(outcome, 0);
+}
+
+/// Waits for a server that was told to stop, and for the end of its log.
+pub fn exits_cleanly(server: &mut Server) {
+    eventually("the server exited", || server.child.try_wait().unwrap().is_some());
+    assert!(server.child.wait().unwrap().success());
+    eventually("the log ended", || server.log().contains("stopped"));
+}
+
+/// A connection on which these bytes have been sent.
+pub fn raw(server: &Server, bytes: impl AsRef<[u8]>) -> TcpStream {
+    let mut stream = TcpStream::connect(server.client.url.split("//").nth(1).unwrap()).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.write_all(bytes.as_ref()).unwrap();
+    stream
+}
+
+/// Everything up to the connection's end, be that a close or a reset.
+pub fn rest(mut stream: TcpStream) -> String {
+    let mut bytes = Vec::new();
+    if let Err(error) = stream.read_to_end(&mut bytes) {
+        assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// A completion request, for [`raw`].
+pub fn request(key: &str, body: impl ToString) -> String {
+    let body = body.to_string();
+    let headers = format!("authorization: Bearer {key}\r\ncontent-length: {}", body.len());
+    format!(
+        "POST /v1/completions HTTP/1.1\r\nhost: test\r\nconnection: close\r\n{headers}\r\n\r\n{body}"
+    )
+}
