@@ -1,0 +1,11 @@
+//! The small Llama with a pool of one window, so that every page is recycled. `FIXTURE` ends in
+//! `gpu` for the CUDA engine.
+
+fn main() -> std::process::ExitCode {
+    #[cfg(feature = "gpu")]
+    if std::env::var("FIXTURE").is_ok_and(|name| name.ends_with("gpu")) {
+        let on_gpu = plimsoll::engine!("../fixtures/specs/gpu.plim", "llama_tight");
+        return plimsoll::__private::main(on_gpu);
+    }
+    plimsoll::__private::main(plimsoll::engine!("../fixtures/specs/cpu.plim", "llama_tight"))
+}
