@@ -144,6 +144,9 @@ impl From<Failure> for ApiError {
             Failure::Constraint(_) => {
                 ApiError::new(StatusCode::BAD_REQUEST, "invalid_schema", failure)
             }
+            Failure::HandOff { interrupted: true, .. } => {
+                ApiError::unavailable("hand_off_failed", failure)
+            }
             Failure::HandOff { .. } => {
                 ApiError::new(StatusCode::BAD_REQUEST, "no_hand_off", failure)
             }

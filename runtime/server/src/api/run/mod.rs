@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use plimsoll_engine::{Constraint, Event, Finish, Request, Sampling, Submitted};
+use plimsoll_handoff::Offer;
 use plimsoll_text::{Grammar, Text};
 use serde_json::Value;
 
@@ -39,6 +40,8 @@ pub(super) struct Run {
     n: usize,
     running: usize,
     pub usage: Usage,
+    /// On a prefill worker, the pages that the reply is to name.
+    pub offer: Option<Offer>,
 }
 
 /// Records the job's admission, and hands it to the engine.
@@ -53,7 +56,7 @@ pub(super) fn start(state: &State, caller: &Caller, job: &Job) -> Result<Run, Ap
     };
     let inbox = Inbox::new(recorder, pace);
     let submitted = submit(state, caller, job, job.options.kv_transfer_params.as_ref(), &inbox);
-    let submitted = submitted.inspect_err(|_| inbox.finish(Outcome::Rejected, 0))?;
+    let (submitted, offer) = submitted.inspect_err(|_| inbox.finish(Outcome::Rejected, 0))?;
 
     let tokenizer = &state.text.tokenizer;
     let choices: Vec<_> =
@@ -67,6 +70,7 @@ pub(super) fn start(state: &State, caller: &Caller, job: &Job) -> Result<Run, Ap
         running: choices.len(),
         choices,
         usage,
+        offer,
     })
 }
 
@@ -75,14 +79,17 @@ fn submit(
     state: &State,
     caller: &Caller,
     job: &Job,
-    _kv_transfer_params: Option<&Value>,
+    kv_transfer_params: Option<&Value>,
     inbox: &Inbox,
-) -> Result<Submitted, ApiError> {
+) -> Result<(Submitted, Option<Offer>), ApiError> {
     let fresh_seed = getrandom::u64().map_err(ApiError::internal)?;
     let room = state.engine.window(&caller.tenant) as usize;
-    let admitted = state.engine.admit(&caller.tenant, sequences(job, room, fresh_seed));
-    let admitted = admitted.map_err(|rejection| ApiError::of_rejection(rejection, job.input))?;
-    Ok(state.engine.submit(admitted, inbox.sink()))
+    let (requests, streamed) = (sequences(job, room, fresh_seed), job.options.stream);
+    let admitted =
+        state.split.admit(&state.engine, &caller.tenant, requests, kv_transfer_params, streamed);
+    let (admitted, offer) =
+        admitted.map_err(|rejection| ApiError::of_rejection(rejection, job.input))?;
+    Ok((state.engine.submit(admitted, inbox.sink()), offer))
 }
 
 /// With a seed, each prompt of a list is answered as it would be alone. Without one, equal prompts
