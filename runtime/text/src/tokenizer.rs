@@ -181,7 +181,7 @@ impl Tokenizer {
     }
 
     /// Encoding takes some hundred bytes of memory for each byte of text, so a text that may be far
-    /// over the window is first counted in parts.
+    /// over the window is first counted in parts, until the rest is too short to matter.
     fn append_within(
         &self,
         added: &AddedVocabulary,
@@ -191,7 +191,7 @@ impl Tokenizer {
     ) -> Result<(), TextError> {
         let counted = window.saturating_mul(2).max(ALWAYS_COUNTED);
         let (mut estimate, mut rest) = (ids.len(), text);
-        while text.len() / 3 > counted && !rest.is_empty() && estimate <= counted {
+        while rest.len() / 4 > counted && estimate <= counted {
             let (part, after) = rest.split_at(rest.floor_char_boundary(TRIAL_BYTES));
             let mut trial = Vec::new();
             self.append(added, part, &mut trial)?;

@@ -6,7 +6,7 @@ mod time;
 mod tool_prompt;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use regex::Regex;
 
 use crate::redact::Redactor;
@@ -28,6 +28,7 @@ pub(crate) struct Template {
     pub tools: Option<ToolFormat>,
     pub source: String,
     knows_developer: bool,
+    takes_system: bool,
 }
 
 impl Template {
@@ -43,21 +44,26 @@ impl Template {
         }
         let sealed = seal::template(&as_jinja_reads(source), controls);
         environment.add_template_owned(NAME, sealed).map_err(|error| error.to_string())?;
-        let template = Template {
+        let mut template = Template {
+            takes_system: true,
             environment,
             tools: ToolFormat::of_template(source),
             source: source.into(),
             knows_developer: ["'developer'", "\"developer\""].iter().any(|x| source.contains(x)),
         };
+        template.takes_system = template.try_out(&[Role::System, Role::User]).is_some();
         template.check_seals(controls)?;
         Ok(template)
     }
 
+    fn try_out(&self, roles: &[Role]) -> Option<String> {
+        let messages = roles.iter().map(|&role| Message::new(role, "Hi")).collect();
+        self.render(&Chat { messages, ..Chat::default() }, &Redactor::default()).ok()
+    }
+
     /// A marker that the template assembles would silently be encoded as text. Say so at start-up.
     fn check_seals(&self, controls: &Controls) -> Result<(), String> {
-        let turns = [Role::User, Role::Assistant, Role::User].map(|role| Message::new(role, "Hi"));
-        let chat = Chat { messages: turns.into(), ..Chat::default() };
-        let rendered = self.render(&chat, &Redactor::default()).unwrap_or_default();
+        let rendered = self.try_out(&[Role::User, Role::Assistant, Role::User]).unwrap_or_default();
         let unsealed = |piece: seal::Piece| Some(controls.find(&piece.text)?.1.marker.clone());
         match seal::pieces(&rendered, controls).find_map(unsealed) {
             Some(marker) => Err(format!(
@@ -72,9 +78,8 @@ impl Template {
     pub fn render(&self, chat: &Chat, redactor: &Redactor) -> Result<String, TextError> {
         let mut context = Context::new(redactor, self.knows_developer);
         let variables = match self.tools {
-            None if tool_prompt::is_needed(chat) => {
-                context.variables(chat, Some(tool_prompt::messages(chat, redactor)))
-            }
+            None if tool_prompt::is_needed(chat) => context
+                .variables(chat, Some(tool_prompt::messages(chat, redactor, self.takes_system))),
             _ => context.variables(chat, None),
         }?;
         let mut environment = self.environment.clone();
@@ -92,6 +97,8 @@ fn environment() -> Result<Environment<'static>, Error> {
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", json::filter);
+    // minijinja can loop over `none`, which is what `tools` usually is. Python cannot.
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("strftime_now", time::strftime_now);
     environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
         Err(Error::new(ErrorKind::InvalidOperation, message))

@@ -114,6 +114,7 @@ fn blocks_methods_and_line_endings_follow_transformers() {
     let template = "  {% for x in v %}\r\n{% if x == 'c' %}{% break %}{% endif %}\r\n\
         {% generation %}{{ x.upper() }}{% endgeneration %};\r\n  {% endfor %}\r\n{{ tools is none }}\n";
     assert_eq!(evaluated(template, json!(["a", "b", "c", "d"])), "A;\nB;\nTrue");
+    assert_eq!(evaluated("{{ tools is iterable }} {{ v is iterable }}", "".into()), "False True");
     assert_eq!(evaluated("{{ strftime_now('%Y') | length }}", Value::Null), "4");
 }
 
@@ -159,6 +160,11 @@ fn a_template_without_tools_still_shows_the_model_every_tool_call_and_result() {
     ] {
         assert!(prompt.contains(part), "{part} is not in {prompt}");
     }
+
+    let no_system =
+        "{{ raise_exception('no') if messages[0].role == 'system' }}{{ messages[0].content }}";
+    let prompt = rendered(&Checkpoint::byte_level().load_with(no_system), &chat);
+    assert!(prompt.starts_with("Sum?\n\nYou can call"), "{prompt}");
 }
 
 #[test]

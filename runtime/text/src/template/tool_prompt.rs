@@ -17,7 +17,7 @@ pub(super) fn is_needed(chat: &Chat) -> bool {
 
 /// The conversation with only system, user and assistant text. JSON is masked before it is
 /// written, as its escapes would hide the boundaries of words.
-pub(super) fn messages(chat: &Chat, redactor: &Redactor) -> Vec<Message> {
+pub(super) fn messages(chat: &Chat, redactor: &Redactor, takes_system: bool) -> Vec<Message> {
     let mut messages: Vec<Message> = Vec::with_capacity(chat.messages.len() + 1);
     let mut after_result = false;
     for message in &chat.messages {
@@ -41,15 +41,19 @@ pub(super) fn messages(chat: &Chat, redactor: &Redactor) -> Vec<Message> {
 
     if !chat.tools.is_empty() {
         let instructs = |first: &Message| matches!(first.role, Role::System | Role::Developer);
-        if !messages.first().is_some_and(instructs) {
+        if messages.first().is_none_or(|first| takes_system && !instructs(first)) {
             messages.insert(0, Message::new(Role::System, ""));
         }
-        let system = &mut messages[0].content;
-        append(system, "\n\n", INTRODUCTION);
+        let opening = &mut messages[0].content;
+        append(opening, "\n\n", INTRODUCTION);
         for tool in &chat.tools {
-            append(system, "\n", &redactor.apply_to_json(&tool.definition["function"]).to_string());
+            append(
+                opening,
+                "\n",
+                &redactor.apply_to_json(&tool.definition["function"]).to_string(),
+            );
         }
-        append(system, "\n\n", INSTRUCTION);
+        append(opening, "\n\n", INSTRUCTION);
     }
     messages
 }
