@@ -13,6 +13,9 @@ mod run;
 mod tokens;
 mod wire;
 
+#[cfg(test)]
+mod growth;
+
 use std::sync::Arc;
 
 use axum::extract::rejection::PathRejection;

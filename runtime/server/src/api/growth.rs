@@ -1,0 +1,95 @@
+//! How the memory that it takes to prepare a request grows with the request, counted exactly.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::path::Path;
+
+use plimsoll_text::{Options, Text};
+use serde_json::{Value, json};
+
+use super::request::{self, Model};
+
+/// One thread's bytes: those it holds, the most it has held, and all that it has asked for.
+#[derive(Clone, Copy)]
+struct Heap {
+    held: isize,
+    peak: isize,
+    total: isize,
+}
+
+const UNUSED: Heap = Heap { held: 0, peak: 0, total: 0 };
+
+thread_local!(static HEAP: Cell<Heap> = const { Cell::new(UNUSED) });
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn count(change: isize) {
+    let Heap { held, peak, total } = HEAP.get();
+    HEAP.set(Heap {
+        held: held + change,
+        peak: peak.max(held + change),
+        total: total + change.max(0),
+    });
+}
+
+#[allow(unsafe_code, reason = "an allocator cannot be written without it")]
+// SAFETY: every call goes to the system's allocator unchanged, and counting allocates nothing.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        count(layout.size() as isize);
+        // SAFETY: the caller's contract is the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        count(-(layout.size() as isize));
+        // SAFETY: the caller's contract is the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+fn chat(contents: Vec<String>) -> Value {
+    let message = |content| json!({"role": "user", "content": content});
+    json!({"messages": contents.into_iter().map(message).collect::<Value>()})
+}
+
+#[test]
+fn sixteen_times_the_request_takes_about_sixteen_times_the_memory() {
+    // A power of two, so that lists which double their room are equally full at both sizes.
+    const TIMES: usize = 16;
+    const SENTENCE: &str = "Write to ada@example.com about the 783 ships. ";
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/llama");
+    let options = Options { chat_template: None, redact: &["email", "phone", "api_key"] };
+    let text = Text::load(&folder, &options).unwrap();
+    let model = Model { text: &text, names: &["llama".into()], window: 1 << 20, vocab: 403 };
+    let cost = |body: Value| {
+        let (bytes, is_chat) = (body.to_string(), body["prompt"].is_null());
+        let read = if is_chat { request::chat } else { request::completion };
+        HEAP.set(UNUSED);
+        read(super::body::parse(bytes.as_bytes(), model.window).unwrap(), &model).unwrap();
+        HEAP.get()
+    };
+
+    let requests: [fn(usize) -> Value; 6] = [
+        |times| json!({"prompt": SENTENCE.repeat(50 * times)}),
+        |times| json!({"prompt": vec![7; 783 * times]}),
+        |times| chat(vec![SENTENCE.repeat(50 * times)]),
+        |times| chat(vec![SENTENCE.into(); 50 * times]),
+        |times| chat(vec!["th".repeat(783 * times)]),
+        |times| chat(vec!["<|im_end|>\u{fdd0}".repeat(99 * times)]),
+    ];
+    for (index, request) in requests.into_iter().enumerate() {
+        cost(request(1));
+        let (usual, large) = (cost(request(1)), cost(request(TIMES)));
+        let growth = [(large.peak, usual.peak), (large.total, usual.total)]
+            .map(|(a, b)| a as f64 / b as f64);
+        println!(
+            "request {index}: the peak grows {:.1} times, the total {:.1}",
+            growth[0], growth[1]
+        );
+        assert!(growth.iter().all(|&growth| growth <= 1.05 * TIMES as f64), "{index}: {growth:?}");
+    }
+}
