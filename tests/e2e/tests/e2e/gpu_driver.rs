@@ -1,0 +1,142 @@
+//! How the CUDA engine uses the driver, as the simulator sees it, and what it does when a device is
+//! missing, wrong or failing.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::harness::{Fixture, noise};
+
+/// The simulator's trace.
+fn events(path: &Path) -> Vec<Value> {
+    std::fs::read_to_string(path)
+        .unwrap()
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
+}
+
+fn count(events: &[Value], kind: &str) -> i64 {
+    events.iter().filter(|event| event["event"] == kind).count() as i64
+}
+
+/// `matrix_bytes` counts every matrix that a step multiplies by, at two bytes a weight.
+fn decode_steps_are_lean(fixture: Fixture, layers: i64, matrix_bytes: i64) {
+    const STEPS: i64 = 6;
+    let trace = tempfile::NamedTempFile::new().unwrap();
+    let server = fixture.env("GPU_SIM_TRACE", trace.path()).serve(&["--canary-interval", "24h"]);
+    let start_up = events(trace.path());
+
+    // The weights are the allocation that the host uploads the most to.
+    let uploaded = |id: &Value| -> i64 {
+        let copies = start_up.iter().filter(|event| event["event"] == "copy" && event["to"] == *id);
+        copies.map(|copy| copy["bytes"].as_i64().unwrap()).sum()
+    };
+    let on_device =
+        start_up.iter().filter(|event| event["event"] == "allocate" && event["pinned"] == false);
+    let weights =
+        on_device.map(|event| &event["id"]).max_by_key(|id| uploaded(id)).unwrap().to_string();
+
+    // Two requests differ only by decode steps. The first request pays off whatever start-up left
+    // queued, and none of them fills a page.
+    let [_, short, long] = [2, 2, 2 + STEPS].map(|tokens| {
+        let before = events(trace.path()).len();
+        server.client.complete(&json!({"prompt": noise(1, 3), "max_tokens": tokens, "ignore_eos": true, "temperature": 0}));
+        events(trace.path()).split_off(before)
+    });
+    let extra = |measure: &dyn Fn(&[Value]) -> i64| measure(&long) - measure(&short);
+    let [graphs, launches, waits, kernels] =
+        ["graph_launch", "kernel_launch", "synchronise", "kernel"]
+            .map(|kind| extra(&|events| count(events, kind)));
+    let loaded =
+        extra(&|events| events.iter().filter_map(|event| event["loaded"][&weights].as_i64()).sum());
+    let share = loaded as f64 / (STEPS * matrix_bytes) as f64;
+    println!(
+        "{STEPS} steps: {graphs} graph launches, {launches} other launches, {waits} waits, {kernels} kernels, {share:.4} of the weights each"
+    );
+
+    assert_eq!((graphs, launches), (STEPS, 0));
+    assert!(waits <= STEPS);
+    assert!(
+        (layers * STEPS..=7 * layers * STEPS).contains(&kernels),
+        "the embedding, head and sampling count too"
+    );
+    assert!((share - 1.0).abs() <= 0.05);
+    assert_eq!(count(&events(trace.path())[start_up.len()..], "allocate"), 0);
+}
+
+#[test]
+fn a_decode_step_is_one_graph_one_wait_and_one_pass_over_the_weights() {
+    let layer = 192 * (2 * (6 + 2) * 32 + 3 * 352);
+    decode_steps_are_lean(Fixture::gpu("llama"), 3, 2 * (3 * layer + 416 * 192));
+}
+
+/// What `serve` says as it refuses to start.
+fn refusal(fixture: Fixture) -> String {
+    let log = fixture.try_serve(&[]).err().expect("the server started");
+    assert!(!log.contains("panicked"), "{log}");
+    log.lines().find(|line| line.starts_with("error: ")).expect(&log).replace(',', "")
+}
+
+#[test]
+fn a_missing_driver_or_device_is_named() {
+    let no_device = refusal(Fixture::gpu("llama").env("GPU_SIM_DEVICES", "0"));
+    assert!(no_device.contains("shows 0 GPUs"), "{no_device}");
+    let without_simulator = Fixture::gpu("llama").env("LD_LIBRARY_PATH", "");
+    if Path::new("/proc/driver/nvidia").exists() {
+        return crate::skipped("starting without a driver: this machine has NVIDIA's");
+    }
+    let no_driver = refusal(without_simulator);
+    assert!(no_driver.contains("driver"), "{no_driver}");
+}
+
+#[test]
+fn the_wrong_architecture_is_refused_with_both_numbers() {
+    for arch in ["sm_80", "sm_89", "sm_100"] {
+        let error = refusal(
+            Fixture::gpu("llama").env("GPU_SIM_ARCH", arch).env("GPU_SIM_NAME", "Another card"),
+        );
+        assert!(["sm_90", arch, "Another card"].iter().all(|part| error.contains(part)), "{error}");
+    }
+}
+
+#[test]
+fn too_little_free_memory_is_refused_with_the_numbers() {
+    let error = refusal(Fixture::gpu("llama").env("GPU_SIM_MEMORY", "1000000"));
+    assert!(error.contains("1000000") && error.contains("free"), "{error}");
+}
+
+#[test]
+fn a_kernel_that_disagrees_with_its_twin_is_never_served() {
+    let trace = tempfile::NamedTempFile::new().unwrap();
+    drop(Fixture::gpu("llama").env("GPU_SIM_TRACE", trace.path()).serve(&[]));
+    let mut kernels: Vec<_> = events(trace.path())
+        .iter()
+        .filter_map(|event| Some(event["name"].as_str()?.to_owned()))
+        .collect();
+    kernels.sort();
+    kernels.dedup();
+    assert!(kernels.len() >= 10, "{kernels:?}");
+    for kernel in kernels {
+        println!("{kernel}: {}", refusal(Fixture::gpu("llama").env("GPU_SIM_SKIP", &kernel)));
+    }
+}
+
+#[test]
+fn a_device_fault_fails_the_running_request_and_turns_health_red() {
+    let folder = tempfile::tempdir().unwrap();
+    let trigger = folder.path().join("fault");
+    let server = Fixture::gpu("llama").env("GPU_SIM_FAULT_FILE", &trigger).serve(&[]);
+    let request = json!({"prompt": noise(1, 17), "max_tokens": 4});
+    server.client.complete(&request);
+    assert_eq!(server.client.get("/health").0, 200);
+
+    std::fs::write(&trigger, "").unwrap();
+    let (status, reply) = server.client.post("/v1/completions", &request);
+    assert!(status >= 500 && reply["choices"].is_null(), "{status} {reply}");
+    // A CUDA fault lasts as long as its context.
+    std::fs::remove_file(&trigger).unwrap();
+    assert_eq!(server.client.get("/health").0, 503);
+    assert_eq!(server.client.post("/v1/completions", &request).0, 503);
+    assert!(server.log().contains("ECC"), "{}", server.log());
+}

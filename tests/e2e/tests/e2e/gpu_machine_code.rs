@@ -1,0 +1,112 @@
+//! What NVIDIA's assembler makes of the kernels at real models' shapes. It needs no GPU.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use plimsoll_codegen::graph::Graph;
+use plimsoll_dsl::plan::Processor;
+
+use crate::harness::tests_path;
+
+fn disassembler() -> PathBuf {
+    let pythons = Path::new(env!("CARGO_TARGET_TMPDIR"))
+        .join("../venv/lib")
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten();
+    let mut candidates =
+        pythons.map(|python| python.path().join("site-packages/nvidia/cu13/bin/nvdisasm"));
+    candidates
+        .find(|path| path.is_file())
+        .expect("nvdisasm is missing: tests/run installs it into target/venv")
+}
+
+/// A cubin's opcodes with their modifiers. Listings are kept, because nvdisasm is slow to start.
+fn opcodes(cubin: &[u8]) -> Vec<String> {
+    let mut hasher = DefaultHasher::new();
+    cubin.hash(&mut hasher);
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let kept = folder.join(format!("{:016x}.sass", hasher.finish()));
+    if !kept.is_file() {
+        let file = tempfile::NamedTempFile::new_in(folder).unwrap();
+        std::fs::write(&file, cubin).unwrap();
+        let output = Command::new(disassembler())
+            .args(["--print-code", "--no-dataflow"])
+            .arg(file.path())
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        std::fs::write(&file, output.stdout).unwrap();
+        file.persist(&kept).unwrap();
+    }
+    // An instruction is listed as `/*0a30*/ @!P0 LDG.E.128 R4, [R2.64] ;`.
+    let opcode = |line: &str| {
+        let mut words = line.trim().strip_prefix("/*")?.split_once("*/")?.1.split_whitespace();
+        words.find(|word| !word.starts_with('@')).map(|word| word.trim_end_matches(';').to_owned())
+    };
+    std::fs::read_to_string(kept).unwrap().lines().filter_map(opcode).collect()
+}
+
+/// Checks every GPU worker of a spec under `models/`, as compiled for each of `architectures`.
+fn check(spec: &str, architectures: &[u32]) {
+    let plans = plimsoll_codegen::load(&tests_path("../models").join(spec))
+        .unwrap_or_else(|errors| panic!("{errors}"));
+    let (mut faults, mut with_tensor_cores) = (Vec::new(), 0);
+    for (plan, worker) in
+        plans.iter().flat_map(|plan| plan.workers.iter().map(move |worker| (plan, worker)))
+    {
+        for &arch in architectures.iter().filter(|_| worker.target.processor != Processor::Cpu) {
+            let mut target = worker.target.clone();
+            target.processor = Processor::Cuda { arch };
+            let compiled =
+                plimsoll_codegen::cuda::compile(&Graph::new(&plan.model, &target), &target)
+                    .unwrap();
+            for (kernel, cubin) in compiled.program.kernels.iter().zip(&compiled.cubins) {
+                let opcodes = opcodes(cubin);
+                let has = |start: &str, part: &str| {
+                    opcodes.iter().any(|op| op.starts_with(start) && op.contains(part))
+                };
+                let mut require =
+                    |holds: bool, fault: &str| {
+                        faults.extend((!holds).then(|| {
+                            format!("{} on sm_{arch}: {} {fault}", plan.name, kernel.name)
+                        }));
+                    };
+                require(has("EXIT", ""), "could not be read");
+                require(!has("STL", "") && !has("LDL", ""), "spills to local memory");
+                require(
+                    !["RED", "ATOM"].iter().any(|atomic| has(atomic, ".F")),
+                    "has a floating-point atomic",
+                );
+                if kernel.name.starts_with("matmul") || kernel.name.starts_with("attention_prefill")
+                {
+                    with_tensor_cores += 1;
+                    require(has("HMMA", ".BF16"), "has no tensor-core instruction");
+                    require(has("LDG", ".128"), "has no 16-byte load");
+                }
+            }
+        }
+    }
+    assert!(
+        with_tensor_cores >= 5 * architectures.len(),
+        "only {with_tensor_cores} matmuls were found"
+    );
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+fn smollm2_uses_tensor_cores_and_wide_loads_and_never_spills() {
+    check("smollm2/deployment.plim", &[80, 90]);
+}
+
+#[test]
+fn llama_1b_and_8b_use_tensor_cores_and_wide_loads_and_never_spill() {
+    check("llama/deployment.plim", &[80, 90]);
+}
+
+#[test]
+fn glm_5_3_uses_tensor_cores_and_wide_loads_and_never_spills() {
+    check("glm-5-3/deployment.plim", &[90]);
+}
