@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use plimsoll_cuda_program::Argument::Scratch;
+use plimsoll_cuda_program::Argument::{Number, Scratch};
 use plimsoll_cuda_program::meaning::{self, Meaning};
 use plimsoll_cuda_program::{ALIGNMENT, Count, Extent, Order, Values};
 use plimsoll_dsl::model::Experts;
@@ -79,7 +79,7 @@ impl Builder<'_> {
         let threads = u64::from(experts.count).next_multiple_of(32).clamp(64, 512);
         for (tiling, when) in self.expert_tilings(experts) {
             let instance = Instance::new(File::Experts, "GroupItems", threads, counts.clone());
-            let size = plimsoll_cuda_program::Argument::Number(tiling.rows());
+            let size = Number(tiling.rows());
             let mut arguments = vec![rows, at(route.choices), size];
             arguments.extend([count, groups, items].map(Scratch));
             let call = Call { when, blocks: Extent::at_most(1), ..Call::rows(1, arguments) };

@@ -9,7 +9,9 @@ use std::collections::VecDeque;
 use plimsoll_capacity::Capacity;
 use plimsoll_checkpoint::Weights;
 use plimsoll_cuda_program::{Count, Program, wire};
-use plimsoll_engine::backend::{Backend, BackendInfo, Check, Depth, Fault, Fill, TransferError};
+use plimsoll_engine::backend::{
+    Allocated, Backend, BackendInfo, Check, Depth, Fault, Fill, TransferError,
+};
 use plimsoll_engine::step::{PageRef, Step, StepLimits, StepOutput};
 
 use crate::device::{self, Counts, Device};
@@ -82,7 +84,7 @@ fn info(program: &Program, devices: &[Device], capacity: Capacity) -> BackendInf
         stages: devices.len(),
         row_bytes: layers.map(|layer| program.block(layer).row_bytes as usize).collect(),
         allocated: (devices.iter())
-            .map(|Device { weights, pool, scratch, .. }| plimsoll_engine::backend::Allocated {
+            .map(|Device { weights, pool, scratch, .. }| Allocated {
                 weights: weights.bytes,
                 pool: pool.bytes,
                 scratch: scratch.bytes,

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use plimsoll_cuda_program::{Program, wire};
+use plimsoll_cuda_program::{Count, Program, wire};
 use plimsoll_engine::backend::Fault;
 use plimsoll_engine::step::{MAX_TOP, Pick, Sample, Sampled, Span, Step, StepOutput};
 
@@ -192,7 +192,6 @@ pub fn encode(
 
 /// Reads a step's results from `words`, which mirror scratch from `buffers.results`.
 pub fn decode(words: &[u32], program: &Program, counts: Counts, output: &mut StepOutput) {
-    use plimsoll_cuda_program::Count;
     const { assert!(wire::RESULT_WORDS == 2 + 2 * MAX_TOP) };
     let sampled = |record: &[u32]| Sampled {
         token: Some(record[0]).filter(|&token| token != wire::NONE),

@@ -9,5 +9,6 @@ fn main() -> std::process::ExitCode {
         "qwen3_moe" "qwen3_moe_f32"
         "glm_moe_dsa" "glm_moe_dsa_f32" "glm_moe_dsa_pipeline"
         "glm_fp8" "glm_fp8_f32"
+        "smollm2"
     ))
 }

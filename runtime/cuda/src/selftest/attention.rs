@@ -1,14 +1,19 @@
 //! Twins of attention, of what writes its cache, and of the indexer.
 
-use plimsoll_cuda_program::Values;
 use plimsoll_cuda_program::meaning::{Attention, Rope, Select, StoreRow};
+use plimsoll_cuda_program::{Program, Values};
 use plimsoll_engine::backend::{Depth, Fault};
 
 use super::bench::{Comparison, Trial, dot, rms_norm, rotate, rounded, unless};
 
 pub fn angles(trial: &mut Trial, rope: &Rope, out: &Values) -> Result<f64, Fault> {
-    // The end of the window, where angles are largest.
-    trial.plan_rows(u32::MAX)?;
+    // The end of the window, where angles are largest. No page is touched, so one stands for all.
+    let Program { context, page, .. } = *trial.program();
+    let rows = trial.size.min(context);
+    trial.plan(&[(0, rows)])?;
+    let (step, window) = (&mut trial.step, context.div_ceil(page));
+    step.pages = vec![step.pages[0]; window as usize];
+    (step.spans[0].position, step.spans[0].pages) = (context - rows, 0..window);
     trial.begin()?;
     let mut comparison = Comparison::default();
     for (row, (_, position)) in trial.places().into_iter().enumerate() {

@@ -224,10 +224,8 @@ impl<'t, 'a> Trial<'t, 'a> {
                 carried: false,
             });
         }
-        step.tokens = rows.end.checked_sub(1).map_or(Vec::new(), |others| {
-            let random = (0..others).map(|_| self.bench.below(program.vocab.into()) as u32);
-            random.chain([program.vocab - 1]).collect()
-        });
+        let random = (1..rows.end).map(|_| self.bench.below(program.vocab.into()) as u32);
+        step.tokens = random.chain([program.vocab - 1]).collect();
         step.pages = self.bench.pages(pages.end)?;
         self.step = step;
         Ok(())

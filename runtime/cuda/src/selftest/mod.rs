@@ -15,8 +15,8 @@ use std::collections::BTreeSet;
 
 use bench::{Bench, Trial};
 use plimsoll_cuda_program::meaning::Meaning;
-use plimsoll_cuda_program::{Count, Op, Program};
-use plimsoll_engine::backend::{Check, Depth, Fault};
+use plimsoll_cuda_program::{Count, Format, Op, Program};
+use plimsoll_engine::backend::{Check, Depth, Fault, Fill};
 
 use crate::backend::Cuda;
 
@@ -61,7 +61,7 @@ pub fn run(cuda: &mut Cuda, depth: Depth) -> Result<Vec<Check>, Fault> {
         checks.push(invariance::run(cuda, &used)?);
     }
     let fresh: Vec<_> = used.iter().map(|page| bench::with_generation(*page, 0)).collect();
-    cuda.pool().scrub(&fresh, plimsoll_engine::backend::Fill::Zero)?;
+    cuda.pool().scrub(&fresh, Fill::Zero)?;
     cuda.devices.iter().try_for_each(|device| device.gpu.synchronise())?;
     Ok(checks)
 }
@@ -93,7 +93,7 @@ fn sizes(op: &Op, program: &Program, depth: Depth) -> BTreeSet<u32> {
 
 /// The op's error, and its tolerance.
 fn check(trial: &mut Trial, meaning: &Meaning) -> Result<(f64, f64), Fault> {
-    let exact = trial.program().precision == plimsoll_cuda_program::Format::F32;
+    let exact = trial.program().precision == Format::F32;
     let rounded = if exact { F32_TOLERANCE } else { BF16_TOLERANCE };
     Ok(match meaning {
         Meaning::CheckStamps => (pages::stamps(trial)?, 0.0),
