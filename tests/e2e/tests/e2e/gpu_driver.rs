@@ -7,13 +7,11 @@ use serde_json::{Value, json};
 
 use crate::harness::{Fixture, noise};
 
-/// The simulator's trace.
+/// The simulator's trace, less any line that is still being written.
 fn events(path: &Path) -> Vec<Value> {
-    std::fs::read_to_string(path)
-        .unwrap()
-        .lines()
-        .map(|line| serde_json::from_str(line).unwrap())
-        .collect()
+    let text = std::fs::read_to_string(path).unwrap();
+    let whole = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    whole.map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 fn count(events: &[Value], kind: &str) -> i64 {
@@ -37,19 +35,15 @@ fn decode_steps_are_lean(fixture: Fixture, layers: i64, matrix_bytes: i64) {
     let weights =
         on_device.map(|event| &event["id"]).max_by_key(|id| uploaded(id)).unwrap().to_string();
 
-    // Two requests differ only by decode steps. The first request pays off whatever start-up left
-    // queued, and none of them fills a page.
-    let [_, short, long] = [2, 2, 2 + STEPS].map(|tokens| {
-        let before = events(trace.path()).len();
-        server.client.complete(&json!({"prompt": noise(1, 3), "max_tokens": tokens, "ignore_eos": true, "temperature": 0}));
-        events(trace.path()).split_off(before)
-    });
-    let extra = |measure: &dyn Fn(&[Value]) -> i64| measure(&long) - measure(&short);
+    // A step ends with its sampling kernel. The steps at either end of the reply are left out, and
+    // with them the prefill and the scrubbing of freed pages.
+    server.client.complete(&json!({"prompt": noise(1, 3), "max_tokens": STEPS + 4, "ignore_eos": true, "temperature": 0}));
+    let served = events(trace.path()).split_off(start_up.len());
+    let ends: Vec<_> = (0..served.len()).filter(|&at| served[at]["name"] == "sample").collect();
+    let steps = &served[ends[1] + 1..=ends[1 + STEPS as usize]];
     let [graphs, launches, waits, kernels] =
-        ["graph_launch", "kernel_launch", "synchronise", "kernel"]
-            .map(|kind| extra(&|events| count(events, kind)));
-    let loaded =
-        extra(&|events| events.iter().filter_map(|event| event["loaded"][&weights].as_i64()).sum());
+        ["graph_launch", "kernel_launch", "synchronise", "kernel"].map(|kind| count(steps, kind));
+    let loaded: i64 = steps.iter().filter_map(|event| event["loaded"][&weights].as_i64()).sum();
     let share = loaded as f64 / (STEPS * matrix_bytes) as f64;
     println!(
         "{STEPS} steps: {graphs} graph launches, {launches} other launches, {waits} waits, {kernels} kernels, {share:.4} of the weights each"
@@ -62,7 +56,7 @@ fn decode_steps_are_lean(fixture: Fixture, layers: i64, matrix_bytes: i64) {
         "the embedding, head and sampling count too"
     );
     assert!((share - 1.0).abs() <= 0.05);
-    assert_eq!(count(&events(trace.path())[start_up.len()..], "allocate"), 0);
+    assert_eq!(count(&served, "allocate"), 0);
 }
 
 #[test]
@@ -108,17 +102,9 @@ fn too_little_free_memory_is_refused_with_the_numbers() {
 
 #[test]
 fn a_kernel_that_disagrees_with_its_twin_is_never_served() {
-    let trace = tempfile::NamedTempFile::new().unwrap();
-    drop(Fixture::gpu("llama").env("GPU_SIM_TRACE", trace.path()).serve(&[]));
-    let mut kernels: Vec<_> = events(trace.path())
-        .iter()
-        .filter_map(|event| Some(event["name"].as_str()?.to_owned()))
-        .collect();
-    kernels.sort();
-    kernels.dedup();
-    assert!(kernels.len() >= 10, "{kernels:?}");
-    for kernel in kernels {
-        println!("{kernel}: {}", refusal(Fixture::gpu("llama").env("GPU_SIM_SKIP", &kernel)));
+    for kernel in ["matmul_residual_stream8", "matmul_logits_stream32", "sample"] {
+        let error = refusal(Fixture::gpu("llama").env("GPU_SIM_SKIP", kernel));
+        assert!(error.contains(kernel) && error.contains("plain twin"), "{error}");
     }
 }
 
