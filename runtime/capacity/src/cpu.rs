@@ -10,7 +10,7 @@ pub const STRIP: usize = 16;
 /// The keys that attention reduces from one fresh state.
 pub const SEGMENT: usize = 256;
 /// The most rows that one thread multiplies by a panel before it moves on.
-pub const ROW_BLOCK: usize = 132;
+pub const ROW_BLOCK: usize = 264;
 /// The most rows in a register tile.
 pub const TILE_ROWS: usize = 6;
 /// Steps of at most this many rows spread one row's attention over several threads.
@@ -23,7 +23,7 @@ pub const STAMP: usize = 8;
 /// How a packed matrix holds its weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
-    /// At the precision.
+    /// At the precision. The backend may hold bf16 in fewer bytes than are planned, with no loss.
     Plain,
     /// Blocks of 32 × 32 integers, after a bf16 scale for each output.
     Int8,
@@ -122,12 +122,10 @@ impl Need {
         Need::row(width).and(Need { lane: 0, shared: rows * width * element })
     }
 
-    /// A block of rows times `outputs` columns at a time, dequantised first if need be.
+    /// A block of rows times `outputs` columns at a time, its panels expanded first if need be.
     pub const fn multiply(inputs: usize, outputs: usize, format: Format, element: usize) -> Need {
-        let expanded = match format {
-            Format::Plain => 0,
-            Format::Int8 | Format::Fp8 => 2 * Format::Plain.panel(inputs, element),
-        };
+        let is_ready = matches!(format, Format::Plain) && element == 4;
+        let expanded = if is_ready { 0 } else { 2 * Format::Plain.panel(inputs, element) };
         Need::row(outputs).and(Need { lane: floats(ROW_BLOCK * outputs) + expanded, shared: 0 })
     }
 

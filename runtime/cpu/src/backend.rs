@@ -28,6 +28,8 @@ pub struct Model {
     pub head: Head,
     pub layers: Vec<Vec<Arc<Plane>>>,
     pub weights: Region,
+    /// Compact panels leave the end of `weights` untouched.
+    pub weights_filled: usize,
     pub buffers: Vec<Region>,
 }
 
@@ -299,6 +301,6 @@ impl Backend for Cpu {
     }
 
     fn measure_peak(&mut self) -> Option<Peak> {
-        Some(peak::measure(&self.machine, &self.model.weights))
+        Some(peak::measure(&self.machine, &self.model.weights, self.model.weights_filled))
     }
 }

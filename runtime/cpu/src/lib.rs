@@ -8,6 +8,7 @@
 
 mod backend;
 mod cache;
+mod compact;
 mod error;
 #[allow(unsafe_op_in_unsafe_fn)]
 mod isa;

@@ -1,6 +1,6 @@
 //! What generated code builds a backend with: it reserves the planned memory and packs the weights.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, OnceLock};
 
 use plimsoll_capacity::Capacity;
 use plimsoll_capacity::cpu::{self, Format, Need, PANEL};
@@ -16,7 +16,7 @@ use crate::pack::{Cut, Source};
 use crate::packed::Packed;
 use crate::pass::Machine;
 use crate::threads::Threads;
-use crate::{Error, Precision};
+use crate::{Error, Precision, compact};
 
 /// The sizes that a whole backend is built to.
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +45,9 @@ pub struct Loader<'a> {
     kernels: Kernels,
     threads: Threads,
     weights: Region,
+    /// The bytes of `weights` that the plan has for what is loaded, and those that it really fills.
     weights_used: usize,
+    weights_filled: usize,
     /// The activations, then any further buffers that ops asked for.
     buffers: Vec<Region>,
     need: Need,
@@ -79,6 +81,7 @@ impl<'a> Loader<'a> {
             threads: Threads::new(threads)?,
             weights: Region::huge("the weights", budget.weights.0 as usize)?,
             weights_used: 0,
+            weights_filled: 0,
             buffers: vec![Region::huge("activations", shape.activations)?],
             need: Need::default(),
             matrices: Vec::new(),
@@ -105,8 +108,15 @@ impl<'a> Loader<'a> {
         }
         let scratch = Region::new("scratch", need.bytes())?;
         let machine = Machine { kernels, threads, need, scratch, matrices };
-        let model =
-            Model { ops, writers, head, layers, weights: self.weights, buffers: self.buffers };
+        let model = Model {
+            ops,
+            writers,
+            head,
+            layers,
+            weights: self.weights,
+            weights_filled: self.weights_filled,
+            buffers: self.buffers,
+        };
         Ok(Box::new(Cpu::new(capacity, shape, machine, model)?))
     }
 
@@ -198,7 +208,8 @@ impl<'a> Loader<'a> {
     }
 
     fn reserve(&mut self, bytes: usize) -> Result<*mut u8, Error> {
-        let start = self.weights.start().wrapping_add(self.weights_used);
+        let start = self.weights.start().wrapping_add(self.weights_filled);
+        self.weights_filled += bytes;
         self.weights_used += bytes;
         if self.weights_used > self.weights.bytes() {
             return Err(Error::Plan("the size of the weights"));
@@ -240,15 +251,39 @@ impl<'a> Loader<'a> {
             return Err(Error::Plan("the form of a matrix"));
         }
         let start = self.reserve(format.matrix(inputs, cuts.len() * PANEL, self.element()))?;
-        let panels = Rows { start, stride: size, width: size };
-        let failure = Mutex::new(None);
+        let packed = |size, compact| {
+            let panels = Rows { start, stride: size, width: size };
+            Packed { panels, count: cuts.len(), inputs, format, compact, group: None, order: None }
+        };
+        let compact = packed(compact::panel_bytes(inputs), true);
+        if format == Format::Plain && self.kernels.compacts && self.fill(&compact, cuts)? {
+            self.weights_filled -= cuts.len() * (size - compact.panels.stride);
+            return Ok(compact);
+        }
+        self.fill(&packed(size, false), cuts).map(|_| packed(size, false))
+    }
+
+    /// Writes `matrix`'s panels. Returns false if they are to be compact and one cannot be.
+    fn fill(&self, matrix: &Packed, cuts: &[(&Source, Cut)]) -> Result<bool, Error> {
+        let (Packed { inputs, format, .. }, precision) = (*matrix, self.shape.precision);
+        let trouble = OnceLock::new();
         self.threads.run(cuts.len().div_ceil(PANELS_AN_ITEM), &|_, item| {
             let mine = cuts.iter().enumerate().skip(item * PANELS_AN_ITEM).take(PANELS_AN_ITEM);
-            for (index, &(source, cut)) in mine.clone() {
+            let mut plain =
+                vec![0; if matrix.compact { format.panel(inputs, precision.bytes()) } else { 0 }];
+            for (index, &(source, cut)) in mine.clone().take_while(|_| trouble.get().is_none()) {
                 // SAFETY: the panel was reserved, and belongs to this item.
-                let panel = unsafe { panels.write(index) };
-                if let Err(error) = source.pack(cut, inputs, format, precision, panel) {
-                    *failure.lock().expect("nothing panics while it holds the lock") = Some(error);
+                let panel = unsafe { matrix.panels.write(index) };
+                let packed = source.pack(
+                    cut,
+                    inputs,
+                    format,
+                    precision,
+                    if matrix.compact { &mut plain } else { panel },
+                );
+                let fits = packed.map(|()| !matrix.compact || compact::compress(&plain, panel));
+                if !matches!(fits, Ok(true)) {
+                    trouble.get_or_init(|| fits);
                 }
             }
             for (_, &(source, cut)) in mine {
@@ -257,10 +292,7 @@ impl<'a> Loader<'a> {
                 }
             }
         });
-        match failure.into_inner() {
-            Ok(Some(error)) => Err(error),
-            _ => Ok(Packed { panels, count: cuts.len(), inputs, format, group: None, order: None }),
-        }
+        trouble.into_inner().unwrap_or(Ok(true))
     }
 
     /// Notes that every step reads all of `matrix`, after those noted before it.

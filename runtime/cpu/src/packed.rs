@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use plimsoll_capacity::cpu::{Format, PANEL, ROW_BLOCK};
 
-use crate::kernels::{Ahead, INT8_ROWS, Kernels, Product, Sides};
+use crate::kernels::{Ahead, Kernels, Product, Sides};
 use crate::memory::{Rows, Scratch};
+use crate::pack;
 use crate::pass::Pass;
 
 /// Consecutive panels in the weights' region, which is read-only once it is loaded.
@@ -16,11 +17,17 @@ pub struct Packed {
     pub count: usize,
     pub inputs: usize,
     pub format: Format,
+    /// Its plain panels are kept as [`crate::compact`] ones.
+    pub compact: bool,
     /// The panels in an item, if an epilogue needs exactly so many.
     pub group: Option<usize>,
     /// Its index in [`crate::pass::Machine::matrices`], if every step reads all of it.
     pub order: Option<usize>,
 }
+
+/// The most rows for which decoding panels in registers beats expanding them first.
+const COMPACT_ROWS: usize = 24;
+const INT8_ROWS: usize = 4;
 
 /// One item of a product.
 pub struct Unit {
@@ -111,9 +118,10 @@ impl Packed {
         // SAFETY: the caller's contract; each kernel gets panels of its own format.
         unsafe {
             match self.format {
-                Format::Plain => (kernels.multiply)(&job),
+                Format::Plain if !self.compact => (kernels.multiply)(&job),
+                Format::Plain if rows <= COMPACT_ROWS => (kernels.multiply_compact)(&job),
                 Format::Int8 if rows <= INT8_ROWS => (kernels.multiply_int8)(&job),
-                Format::Int8 | Format::Fp8 => self.expand_and_multiply(kernels, scratch, &job),
+                _ => self.expand_and_multiply(kernels, scratch, &job),
             }
         }
     }
@@ -121,14 +129,16 @@ impl Packed {
     /// # Safety
     /// `job` is valid, and its panels are this matrix's.
     unsafe fn expand_and_multiply(&self, kernels: &Kernels, mut scratch: Scratch, job: &Product) {
-        let plain = scratch.take::<u32>(2 * PANEL * kernels.precision.words(self.inputs));
+        let words = PANEL * kernels.precision.words(self.inputs);
+        let plain = scratch.take::<u32>(2 * words);
         for first in (0..job.panels).step_by(2) {
-            let (panels, size) = ((job.panels - first).min(2), self.panels.stride);
+            let panels = (job.panels - first).min(2);
             let sides = Sides { out: job.sides.out.wrapping_add(first * PANEL), ..job.sides };
             // SAFETY: these are some of the job's panels, and the outputs that belong to them.
             unsafe {
-                let blocks = std::slice::from_raw_parts(job.right.add(first * size), panels * size);
-                (kernels.expand)(self.format, blocks, plain);
+                for (panel, plain) in (first..first + panels).zip(plain.chunks_exact_mut(words)) {
+                    self.expand(kernels, job.right.add(panel * self.panels.stride), plain);
+                }
                 (kernels.multiply)(&Product {
                     sides,
                     right: plain.as_ptr().cast(),
@@ -137,5 +147,47 @@ impl Packed {
                 });
             }
         }
+    }
+
+    /// Fills `plain`, which is one plain panel, from a compact or a quantised one.
+    ///
+    /// # Safety
+    /// `panel` is one of this matrix's.
+    unsafe fn expand(&self, kernels: &Kernels, panel: *const u8, plain: &mut [u32]) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            if self.compact {
+                (kernels.restore)(panel, plain);
+            } else {
+                (kernels.expand)(
+                    self.format,
+                    std::slice::from_raw_parts(panel, self.panels.width),
+                    plain,
+                );
+            }
+        }
+    }
+
+    /// One output's weights. `scratch` has room for a plain panel.
+    pub fn read_output(
+        &self,
+        kernels: &Kernels,
+        mut scratch: Scratch,
+        output: usize,
+        out: &mut [f32],
+    ) {
+        assert!(output < self.count * PANEL);
+        // SAFETY: the panel exists, and any words are bytes.
+        let panel = unsafe {
+            let panel = self.panels.read(output / PANEL);
+            if self.compact {
+                let plain = scratch.take::<u32>(PANEL * self.inputs / 2);
+                (kernels.restore)(panel.as_ptr(), plain);
+                plain.align_to().1
+            } else {
+                panel
+            }
+        };
+        pack::read_output(panel, self.format, kernels.precision, output % PANEL, out);
     }
 }

@@ -22,14 +22,19 @@ fn best_rate(amount: usize, work: impl Fn()) -> f64 {
     (0..8).map(rate).fold(0.0, f64::max)
 }
 
-pub fn measure(machine: &Machine, weights: &Region) -> Peak {
-    Peak { bytes_per_second: bandwidth(machine, weights), flops_per_second: arithmetic(machine) }
+/// `filled` is how many bytes of `weights` hold any.
+pub fn measure(machine: &Machine, weights: &Region, filled: usize) -> Peak {
+    Peak {
+        bytes_per_second: bandwidth(machine, weights, filled),
+        flops_per_second: arithmetic(machine),
+        weight_share: filled as f64 / weights.bytes() as f64,
+    }
 }
 
 /// Touches every cache line of the weights, with the best of several prefetch distances.
-fn bandwidth(machine: &Machine, weights: &Region) -> f64 {
+fn bandwidth(machine: &Machine, weights: &Region, filled: usize) -> f64 {
     let parts = 8 * machine.threads.count();
-    let size = weights.bytes() / parts / LINE * LINE;
+    let size = filled / parts / LINE * LINE;
     let rows = Rows { start: weights.start(), stride: size, width: size };
     let rate = |distance: usize| {
         best_rate(parts * size, || {

@@ -141,4 +141,7 @@ impl Check {
 pub struct Peak {
     pub bytes_per_second: f64,
     pub flops_per_second: f64,
+    /// The part of the weights' planned bytes that reading them takes: less than 1 if the backend
+    /// holds them compressed.
+    pub weight_share: f64,
 }

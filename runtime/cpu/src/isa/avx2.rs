@@ -112,6 +112,23 @@ impl Simd for Avx2 {
                 _mm256_castsi256_ps(_mm256_or_si256(rounded(even[h]), upper))
             })
         }
+        fn look_up(table: *const u8, bytes: V, upper: bool) -> V {
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.cast()));
+            halves!(h => {
+                let bytes = _mm256_castps_si256(bytes[h]);
+                let bytes = if upper { _mm256_srli_epi16::<4>(bytes) } else { bytes };
+                let indices = _mm256_and_si256(bytes, _mm256_set1_epi8(15));
+                _mm256_castsi256_ps(_mm256_shuffle_epi8(table, indices))
+            })
+        }
+        fn interleave(low: V, high: V) -> [V; 2] {
+            let low = halves!(h => _mm256_castps_si256(low[h]));
+            let high = halves!(h => _mm256_castps_si256(high[h]));
+            [
+                halves!(h => _mm256_castsi256_ps(_mm256_unpacklo_epi8(low[h], high[h]))),
+                halves!(h => _mm256_castsi256_ps(_mm256_unpackhi_epi8(low[h], high[h]))),
+            ]
+        }
         fn from_bf16(from: *const u16) -> V {
             halves!(h => {
                 even(_mm256_castsi256_ps(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.add(8 * h).cast()))))

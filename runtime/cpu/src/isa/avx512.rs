@@ -52,6 +52,17 @@ impl Simd for Avx512 {
             let halves = _mm512_castps_si512(Self::narrow(even, odd));
             _mm512_castsi512_ps(_mm512_permutexvar_epi16(order, halves))
         }
+        fn look_up(table: *const u8, bytes: __m512, upper: bool) -> __m512 {
+            let bytes = _mm512_castps_si512(bytes);
+            let bytes = if upper { _mm512_srli_epi16::<4>(bytes) } else { bytes };
+            let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.cast()));
+            _mm512_castsi512_ps(_mm512_shuffle_epi8(table, _mm512_and_si512(bytes, _mm512_set1_epi8(15))))
+        }
+        fn interleave(low: __m512, high: __m512) -> [__m512; 2] {
+            let (low, high) = (_mm512_castps_si512(low), _mm512_castps_si512(high));
+            let (first, second) = (_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high));
+            [_mm512_castsi512_ps(first), _mm512_castsi512_ps(second)]
+        }
         fn from_bf16(from: *const u16) -> __m512 {
             let wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(wide))

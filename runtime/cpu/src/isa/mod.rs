@@ -21,6 +21,9 @@ pub trait Simd {
     /// For each number of rows from one, the widest tile that fits the registers, in vectors.
     const TILE_WIDTHS: &'static [usize];
 
+    /// Whether `look_up` and `interleave` are quick enough for compact panels to pay.
+    const SHUFFLES: bool = true;
+
     unsafe fn splat(value: f32) -> Self::V;
     unsafe fn load(from: *const f32) -> Self::V;
     unsafe fn store(to: *mut f32, value: Self::V);
@@ -47,6 +50,10 @@ pub trait Simd {
     unsafe fn narrow(low: Self::V, high: Self::V) -> Self::V;
     /// As `narrow`, but each lane holds its own `even` and `odd`.
     unsafe fn pair(even: Self::V, odd: Self::V) -> Self::V;
+    /// Each byte's lower nibble, or its `upper`, as an index into the sixteen bytes at `table`.
+    unsafe fn look_up(table: *const u8, bytes: Self::V, upper: bool) -> Self::V;
+    /// Pairs the bytes of `low` and `high`: the first eight of each sixteen, and then the others.
+    unsafe fn interleave(low: Self::V, high: Self::V) -> [Self::V; 2];
     unsafe fn from_bf16(from: *const u16) -> Self::V;
     unsafe fn from_i8(from: *const i8) -> Self::V;
     /// e4m3 values times [`FP8_SHIFT`]⁻¹, which is what moving their bits into an f32 gives.

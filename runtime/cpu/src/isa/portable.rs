@@ -55,6 +55,8 @@ impl Simd for Portable {
     const TILE_WIDTHS: &'static [usize] =
         if cfg!(target_arch = "aarch64") { &[4, 2, 1, 1] } else { &[2, 1] };
 
+    const SHUFFLES: bool = false;
+
     inlined! {
         fn splat(value: f32) -> V { [value; LANES] }
         fn load(from: *const f32) -> V { from.cast::<V>().read_unaligned() }
@@ -84,6 +86,17 @@ impl Simd for Portable {
             })
         }
         fn pair(even: V, odd: V) -> V { lanes!(i => word(even[i], odd[i])) }
+        fn look_up(table: *const u8, bytes: V, upper: bool) -> V {
+            let entry = |byte: u8| *table.add(usize::from(if upper { byte >> 4 } else { byte & 15 }));
+            lanes!(i => f32::from_le_bytes(bytes[i].to_le_bytes().map(entry)))
+        }
+        fn interleave(low: V, high: V) -> [V; 2] {
+            [0, 2].map(|skip| lanes!(i => {
+                let (lane, at) = (i / 4 * 4 + skip + i % 4 / 2, i % 2 * 2);
+                let (low, high) = (low[lane].to_le_bytes(), high[lane].to_le_bytes());
+                f32::from_le_bytes([low[at], high[at], low[at + 1], high[at + 1]])
+            }))
+        }
         fn from_bf16(from: *const u16) -> V {
             lanes!(i => bf16::from_bits(from.add(i).read_unaligned()).to_f32())
         }

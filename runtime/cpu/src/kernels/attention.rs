@@ -137,9 +137,9 @@ pub unsafe fn score<I: Simd, E: Element>(
     let depth = key_dim / E::PER_WORD;
     let rows = queries.len() / depth;
     let sides = replacing(queries.as_ptr(), depth, &mut out[..rows * SEGMENT], SEGMENT);
-    for tile in row_tiles::<I>(rows) {
+    for tile in row_tiles::<I, TILE_ROWS>(rows) {
         let mut right = Keys::<false> { strips: keys, depth, stream: Stream::new(&[], 0) };
-        product::<I, E>(sides.from_row(tile.start), tile.len(), &mut right, keys.len());
+        product::<I, E, TILE_ROWS>(sides.skip(tile.start), tile.len(), &mut right, keys.len());
     }
 }
 
@@ -155,7 +155,7 @@ fn replacing(left: *const u32, left_stride: usize, out: &mut [f32], out_stride: 
 /// [`Simd`]'s contract; there are at most `SEGMENT / STRIP` strips of each kind, each valid.
 #[inline(always)]
 pub unsafe fn attend<I: Simd, E: Element>(job: &Segment, states: &mut [f32], tile: &mut [f32]) {
-    for rows in row_tiles::<I>(job.queries.len() * E::PER_WORD / job.key_dim) {
+    for rows in row_tiles::<I, TILE_ROWS>(job.queries.len() * E::PER_WORD / job.key_dim) {
         // The first tile prefetches the next segment, so that the others are left alone.
         if rows.start == 0 {
             attend_tile::<I, E, true>(job, rows, states, tile);
@@ -191,7 +191,7 @@ unsafe fn attend_tile<I: Simd, E: Element, const PREFETCH: bool>(
     let sides = replacing(job.queries.as_ptr().add(rows.start * depth), depth, scores, SEGMENT);
     let stream = Stream::new(job.ahead[0], STRIP * depth);
     let mut keys = Keys::<PREFETCH> { strips: &job.keys[..strips], depth, stream };
-    product::<I, E>(sides, rows.len(), &mut keys, strips);
+    product::<I, E, TILE_ROWS>(sides, rows.len(), &mut keys, strips);
     while PREFETCH && keys.stream.advance::<1>() {}
 
     let mut largest = [0.0; TILE_ROWS];
@@ -212,7 +212,7 @@ unsafe fn attend_tile<I: Simd, E: Element, const PREFETCH: bool>(
         stream,
         element: PhantomData,
     };
-    product::<I, E>(
+    product::<I, E, TILE_ROWS>(
         replacing(weights, SEGMENT, target, size),
         rows.len(),
         &mut values,

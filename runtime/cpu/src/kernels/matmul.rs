@@ -4,10 +4,11 @@
 //! and then `[32 inputs][32 outputs]` bytes. A quantised weight stands for `value * scale`, rounded
 //! to the precision, whether it is expanded in registers or into a plain panel first.
 
-use plimsoll_capacity::cpu::{Format, LINE, PANEL};
+use plimsoll_capacity::cpu::{Format, LINE, PANEL, TILE_ROWS};
 
-use super::tile::{Right, Sides, across, product, row_tiles};
+use super::tile::{Right, Sides, product, row_tiles};
 use super::{Bf16, Element};
+use crate::compact;
 use crate::isa::{FP8_SHIFT, LANES, Simd, prefetch};
 
 /// Memory that the thread will read next. A kernel prefetches it evenly over its own running time,
@@ -80,12 +81,107 @@ impl<I: Simd> Right<I> for PlainPanels {
 #[inline(always)]
 pub unsafe fn multiply<I: Simd, E: Element>(job: &Product) {
     let (depth, vectors) = (job.inputs / E::PER_WORD, 2 * job.panels);
-    let tiles = row_tiles::<I>(job.rows);
+    let tiles = row_tiles::<I, TILE_ROWS>(job.rows);
     let stream = Stream::new(job.ahead, tiles.len() * depth * vectors);
     let mut right = PlainPanels { start: job.right.cast(), depth, stream };
     for tile in tiles {
-        product::<I, E>(job.sides.from_row(tile.start), tile.len(), &mut right, vectors);
+        product::<I, E, TILE_ROWS>(job.sides.skip(tile.start), tile.len(), &mut right, vectors);
     }
+}
+
+/// Panels in the form of [`compact`].
+struct CompactPanels {
+    start: *const u8,
+    inputs: usize,
+    stream: Stream,
+}
+
+impl<I: Simd> Right<I> for CompactPanels {
+    #[inline(always)]
+    unsafe fn each<const C: usize>(
+        &mut self,
+        first: usize,
+        mut step: impl FnMut(usize, [I::V; C]),
+    ) {
+        let (size, header) =
+            (compact::panel_bytes(self.inputs), compact::header_bytes(self.inputs));
+        let panels = [0, 1].map(|panel| self.start.wrapping_add((first / 2 + panel) * size));
+        let mut spare =
+            panels.map(|panel| panel.wrapping_add(header + self.inputs / 4 * compact::GROUP));
+        for group in 0..self.inputs / 4 {
+            let lines = header + group * compact::GROUP;
+            let mut high = [[I::splat(0.0); 2]; 2];
+            for (index, &panel) in panels.iter().enumerate().take(C.div_ceil(2)) {
+                let bytes = I::load(panel.add(lines + 2 * LINE).cast());
+                let marks = *panel.add(compact::TABLE + group / compact::GROUPS_A_BLOCK);
+                high[index] = [I::look_up(panel, bytes, false), I::look_up(panel, bytes, true)];
+                if marks >> (group % compact::GROUPS_A_BLOCK) & 1 == 1 {
+                    std::hint::cold_path();
+                    high[index] = [bytes, I::load(spare[index].cast())];
+                    spare[index] = spare[index].add(LINE);
+                }
+            }
+            #[allow(clippy::needless_range_loop)]
+            for word in 0..2 {
+                let mut vectors = [I::splat(0.0); C];
+                for (c, vector) in vectors.iter_mut().enumerate() {
+                    let low = I::load(panels[c / 2].add(lines + word * LINE).cast());
+                    let [left, right] = I::interleave(low, high[c / 2][word]);
+                    *vector = if (if C == 1 { first } else { c }) % 2 == 0 { left } else { right };
+                    self.stream.advance();
+                }
+                step(2 * group + word, vectors);
+            }
+        }
+    }
+}
+
+/// The most rows in a tile whose weights are decoded in registers, which leaves fewer for sums.
+const DECODING_ROWS: usize = 4;
+
+/// `job` with its right side decoded in registers, anew for each tile.
+#[inline(always)]
+unsafe fn multiply_decoding<I: Simd, R: Right<I>>(job: &Product, right: impl FnOnce(Stream) -> R) {
+    let (tiles, vectors) = (row_tiles::<I, DECODING_ROWS>(job.rows), 2 * job.panels);
+    let mut right = right(Stream::new(job.ahead, tiles.len() * job.inputs / 2 * vectors));
+    for tile in tiles {
+        product::<I, Bf16, DECODING_ROWS>(
+            job.sides.skip(tile.start),
+            tile.len(),
+            &mut right,
+            vectors,
+        );
+    }
+}
+
+/// # Safety
+/// As [`multiply`], but the panels are compact and the rows bf16.
+#[inline(always)]
+pub unsafe fn multiply_compact<I: Simd>(job: &Product) {
+    multiply_decoding::<I, _>(job, |stream| CompactPanels {
+        start: job.right,
+        inputs: job.inputs,
+        stream,
+    });
+}
+
+/// Turns one compact panel into the plain one that fills `plain`.
+///
+/// # Safety
+/// [`Simd`]'s contract; `panel` is what [`compact::compress`] made of a panel of that size.
+#[inline(always)]
+pub unsafe fn restore<I: Simd>(panel: *const u8, plain: &mut [u32]) {
+    let stream = Stream::new(Ahead { start: panel, bytes: 0 }, 1);
+    let mut right = CompactPanels { start: panel, inputs: plain.len() * 2 / PANEL, stream };
+    Right::<I>::each::<2>(
+        &mut right,
+        0,
+        #[inline(always)]
+        |k, [left, right]| {
+            I::store(plain.as_mut_ptr().add(k * PANEL).cast(), left);
+            I::store(plain.as_mut_ptr().add(k * PANEL + LANES).cast(), right);
+        },
+    );
 }
 
 const INT8_BLOCK: usize = Format::Int8.block(2);
@@ -126,20 +222,15 @@ impl<I: Simd> Right<I> for Int8Panels {
     }
 }
 
-/// The most rows for which expanding int8 weights in registers beats expanding them first.
-pub const INT8_ROWS: usize = 2;
-
 /// # Safety
-/// As [`multiply`], but the panels are int8, the rows bf16, and there are at most [`INT8_ROWS`].
+/// As [`multiply`], but the panels are int8 and the rows bf16.
 #[inline(always)]
 pub unsafe fn multiply_int8<I: Simd>(job: &Product) {
-    let vectors = 2 * job.panels;
-    let stream = Stream::new(job.ahead, job.inputs / 2 * vectors);
-    let mut right = Int8Panels { start: job.right, blocks: job.inputs / PANEL, stream };
-    match job.rows {
-        1 => across::<I, Bf16, 1>(job.sides, &mut right, vectors),
-        _ => across::<I, Bf16, INT8_ROWS>(job.sides, &mut right, vectors),
-    }
+    multiply_decoding::<I, _>(job, |stream| Int8Panels {
+        start: job.right,
+        blocks: job.inputs / PANEL,
+        stream,
+    });
 }
 
 /// Turns whole quantised blocks into plain ones.

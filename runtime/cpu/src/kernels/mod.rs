@@ -8,12 +8,13 @@ mod tile;
 
 pub use attention::Segment;
 use element::{Bf16, Element, F32};
-pub use matmul::{Ahead, INT8_ROWS, Product};
+pub use matmul::{Ahead, Product};
 use plimsoll_capacity::cpu::Format;
 pub use rows::Pairing;
 pub use tile::Sides;
 
 use crate::Error;
+use crate::isa::Simd;
 
 /// The variable that forces an instruction set.
 const ISA_VARIABLE: &str = "PLIMSOLL_CPU_ISA";
@@ -48,6 +49,10 @@ pub struct Kernels {
     pub isa: &'static str,
     pub precision: Precision,
     pub multiply: unsafe fn(&Product),
+    /// Whether plain matrices are better kept as [`crate::compact`] panels.
+    pub compacts: bool,
+    pub multiply_compact: unsafe fn(&Product),
+    pub restore: unsafe fn(*const u8, &mut [u32]),
     pub multiply_int8: unsafe fn(&Product),
     pub expand: fn(Format, &[u8], &mut [u32]),
     pub score: unsafe fn(&[u32], usize, &[*const u32], &mut [f32]),
@@ -84,6 +89,9 @@ macro_rules! table {
             isa: $isa,
             precision: Precision::$precision,
             multiply: compiled!($f matmul::multiply::<$i, $precision>, (job: &Product)),
+            compacts: <$i as Simd>::SHUFFLES && Precision::$precision == Precision::Bf16,
+            multiply_compact: compiled!($f matmul::multiply_compact::<$i>, (job: &Product)),
+            restore: compiled!($f matmul::restore::<$i>, (panel: *const u8, plain: &mut [u32])),
             multiply_int8: compiled!($f matmul::multiply_int8::<$i>, (job: &Product)),
             expand: compiled!($f matmul::expand::<$i, $precision>, (format: Format, from: &[u8], to: &mut [u32])),
             score: compiled!($f attention::score::<$i, $precision>, (queries: &[u32], dim: usize, keys: &[*const u32], out: &mut [f32])),

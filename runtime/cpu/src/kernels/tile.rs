@@ -33,33 +33,35 @@ pub struct Sides {
 impl Sides {
     /// The same product from `row` on.
     #[inline(always)]
-    pub fn from_row(self, row: usize) -> Sides {
+    pub fn skip(self, row: usize) -> Sides {
         let left = self.left.wrapping_add(row * self.left_stride);
         Sides { left, out: self.out.wrapping_add(row * self.out_stride), ..self }
     }
 }
 
-/// `rows` rows cut into the fewest tiles that `I` can hold, as equal as can be.
+/// `rows` rows cut into the fewest tiles of at most `MOST` that `I` can hold, as equal as can be.
 #[inline(always)]
-pub fn row_tiles<I: Simd>(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-    let count = rows.div_ceil(I::TILE_WIDTHS.len());
+pub fn row_tiles<I: Simd, const MOST: usize>(
+    rows: usize,
+) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let count = rows.div_ceil(I::TILE_WIDTHS.len().min(MOST));
     let (size, larger) = (rows / count.max(1), rows % count.max(1));
     let start = move |tile: usize| tile * size + tile.min(larger);
     (0..count).map(move |tile| start(tile)..start(tile + 1))
 }
 
-/// One tile of `rows` rows times `vectors` vectors of `right`.
+/// One tile of `rows` rows, from [`row_tiles`], times `vectors` vectors of `right`.
 ///
 /// # Safety
 /// [`Simd`]'s contract; `sides` and `right` are valid for those sizes.
 #[inline(always)]
-pub unsafe fn product<I: Simd, E: Element>(
+pub unsafe fn product<I: Simd, E: Element, const MOST: usize>(
     sides: Sides,
     rows: usize,
     right: &mut impl Right<I>,
     vectors: usize,
 ) {
-    let most = I::TILE_WIDTHS.len();
+    let most = const { if I::TILE_WIDTHS.len() < MOST { I::TILE_WIDTHS.len() } else { MOST } };
     match rows {
         1 => across::<I, E, 1>(sides, right, vectors),
         2 => across::<I, E, 2>(sides, right, vectors),
@@ -71,9 +73,8 @@ pub unsafe fn product<I: Simd, E: Element>(
     }
 }
 
-/// [`product`] for a number of rows that is known at compile time.
 #[inline(always)]
-pub unsafe fn across<I: Simd, E: Element, const R: usize>(
+unsafe fn across<I: Simd, E: Element, const R: usize>(
     sides: Sides,
     right: &mut impl Right<I>,
     vectors: usize,

@@ -8,7 +8,7 @@ use crate::loader::row_cuts;
 use crate::memory::Rows;
 use crate::packed::{Packed, sides};
 use crate::pass::Pass;
-use crate::{At, Error, Loader, pack};
+use crate::{At, Error, Loader};
 
 fn load_table(
     loader: &mut Loader,
@@ -37,19 +37,17 @@ impl Embed {
     ) -> Result<Embed, Error> {
         let table = load_table(loader, name, format, hidden)?;
         let embed = Embed { table, residual: loader.value(residual, hidden)? };
-        loader.push(embed, Need::default());
+        loader.push(embed, Need::multiply(hidden, 0, format, loader.element()));
         Ok(embed)
     }
 }
 
 impl Op for Embed {
     fn run(&self, pass: &Pass) {
-        pass.each_row(pass.rows.clone(), |_, row| {
-            let token = pass.step.tokens[row] as usize;
-            // SAFETY: the token is in the vocabulary, and the row is this call's.
-            let (panel, out) =
-                unsafe { (self.table.panels.read(token / PANEL), self.residual.write(row)) };
-            pack::read_output(panel, self.table.format, pass.kernels.precision, token % PANEL, out);
+        pass.each_row(pass.rows.clone(), |scratch, row| {
+            // SAFETY: the row is this call's.
+            let out = unsafe { self.residual.write(row) };
+            self.table.read_output(pass.kernels, scratch, pass.step.tokens[row] as usize, out);
         });
     }
 }

@@ -86,6 +86,9 @@ impl<const COUNT: usize, const ACTIVE: usize> Op for Route<COUNT, ACTIVE> {
     }
 }
 
+/// Takes a choice, some panels and their sums.
+type Finish<'a> = dyn Fn(usize, Range<usize>, &[f32]) + Sync + 'a;
+
 /// Each expert's matrix, and the step's choices.
 struct Grouped {
     experts: Vec<Packed>,
@@ -116,7 +119,7 @@ impl Grouped {
         pass: &Pass,
         shared: &mut Scratch,
         input: &(dyn Fn(usize) -> (Rows<u32>, usize) + Sync),
-        finish: &(dyn Fn(usize, Range<usize>, &[f32]) + Sync),
+        finish: &Finish,
     ) {
         let (active, count) = (self.choices.width, self.experts.len());
         let numbers = pass.rows.start * active..pass.rows.end * active;

@@ -1,10 +1,10 @@
 //! Runs every kernel beside its plain twin, at awkward sizes.
 
+mod matmul;
 mod rig;
 mod twins;
 
-use plimsoll_capacity::cpu::{self, Format, Need, PANEL, SEGMENT, STRIP, TILE_ROWS, state};
-use plimsoll_checkpoint::Weights;
+use plimsoll_capacity::cpu::{self, Format, PANEL, SEGMENT, STRIP, TILE_ROWS, state};
 use plimsoll_engine::backend::{Check, Depth};
 use plimsoll_engine::sampling;
 use plimsoll_engine::step::{Adjustment, Draw, Pick, Sample, Sampled, Step};
@@ -13,8 +13,6 @@ use rig::{EXACT, Rig};
 use crate::cache::{Form, Strip};
 use crate::kernels::{Kernels, Segment};
 use crate::memory::{Region, Rows};
-use crate::pack::{self, Cut, Source};
-use crate::packed::{Packed, sides};
 use crate::{Error, Pairing, Precision, sampler};
 
 pub fn run(kernels: &Kernels, depth: Depth) -> Result<Vec<Check>, Error> {
@@ -26,7 +24,7 @@ pub fn run(kernels: &Kernels, depth: Depth) -> Result<Vec<Check>, Error> {
     for &size in sizes {
         for format in [Format::Plain, Format::Fp8, Format::Int8] {
             if (format, kernels.precision) != (Format::Int8, Precision::F32) {
-                matmul(&mut rig, format, size)?;
+                matmul::check(&mut rig, format, size)?;
             }
         }
         rows(&mut rig, size);
@@ -36,55 +34,6 @@ pub fn run(kernels: &Kernels, depth: Depth) -> Result<Vec<Check>, Error> {
         sampler(&mut rig, vocab, if depth == Depth::Full { 300 } else { 12 })?;
     }
     Ok(rig.checks)
-}
-
-fn matmul(rig: &mut Rig, format: Format, inputs: usize) -> Result<(), Error> {
-    const PANELS: usize = 3;
-    const OUTPUTS: usize = PANELS * PANEL;
-    const ROWS: usize = 17;
-    let (kernels, precision) = (rig.kernels, rig.kernels.precision);
-    let checkpoint = Weights::random(7);
-    let source = Source::open(&checkpoint, "selftest.weight".into(), OUTPUTS, inputs, format)?;
-    let size = format.panel(inputs, precision.bytes());
-    let region = Region::new("the self-test", PANELS * size)?;
-    let panels = Rows { start: region.start(), stride: size, width: size };
-    let mut weights = vec![0.0; OUTPUTS * inputs];
-    for (index, weights) in weights.chunks_mut(PANEL * inputs).enumerate() {
-        // SAFETY: the region holds that many panels.
-        let panel = unsafe { panels.write(index) };
-        source.pack(Cut::Rows { first: index * PANEL }, inputs, format, precision, panel)?;
-        for (output, row) in weights.chunks_mut(inputs).enumerate() {
-            pack::read_output(panel, format, precision, output, row);
-        }
-    }
-    let matrix = Packed { panels, count: PANELS, inputs, format, group: None, order: None };
-    let lane =
-        Region::new("the self-test", Need::multiply(inputs, 0, format, precision.bytes()).lane)?;
-    let (left, mut words) = rig.operand(ROWS * inputs, 1.0);
-    let mut product = |rows: usize| {
-        let mut out = vec![f32::NAN; rows * OUTPUTS];
-        let sides =
-            sides(Rows::over(&mut words, precision.words(inputs)), Rows::over(&mut out, OUTPUTS));
-        // SAFETY: both sides have these sizes, and the lane is this call's.
-        unsafe {
-            matrix.multiply(
-                kernels,
-                lane.part(0, lane.bytes()),
-                sides,
-                rows,
-                0..PANELS,
-                matrix.ahead(0..1),
-            )
-        };
-        out
-    };
-    let (all, name) = (product(ROWS), format!("matmul ({format:?})").to_lowercase());
-    let wanted = twins::products(&left, &rig.values(&rig.words(&weights)), inputs);
-    rig.compare(&name, &all, &wanted, EXACT);
-    for rows in 1..=TILE_ROWS + 1 {
-        rig.same(&format!("{name}, in any batch"), &product(rows), &all[..rows * OUTPUTS]);
-    }
-    Ok(())
 }
 
 fn rows(rig: &mut Rig, width: usize) {
@@ -260,6 +209,7 @@ mod tests {
     use super::*;
 
     #[test]
+    #[allow(clippy::explicit_write)]
     fn every_instruction_set_agrees_with_the_plain_twins() {
         for precision in [Precision::Bf16, Precision::F32] {
             let available = Kernels::available(precision);

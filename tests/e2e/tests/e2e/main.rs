@@ -19,6 +19,7 @@ mod start_up;
 mod tenants;
 
 /// Says that something was not tested. Not `eprintln!`, which the test runner would hide.
+#[allow(clippy::explicit_write)]
 fn skipped(reason: &str) {
     use std::io::Write;
     writeln!(std::io::stderr(), "SKIPPED: {reason}").unwrap();

@@ -39,6 +39,8 @@ pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
     let mut backend = args.source.backend(deployment)?;
     let load_time = began.elapsed();
     let peak = backend.measure_peak();
+    let mut work = deployment.work;
+    work.weight_bytes = (work.weight_bytes as f64 * peak.map_or(1.0, |it| it.weight_share)) as u64;
     let measured = Instant::now();
     let engine = deployment.engine(backend, &args.source.load.options())?;
     let (load_seconds, ready_seconds) =
@@ -63,7 +65,7 @@ pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
         if results.is_empty() {
             say(format!("\n{}", Measured::heading()))?;
         }
-        let result = Measured::new(row, load.time(row)?, &deployment.work, peak);
+        let result = Measured::new(row, load.time(row)?, &work, peak);
         say(result.to_string())?;
         results.push(result);
     }

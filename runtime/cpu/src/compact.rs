@@ -1,0 +1,118 @@
+//! Plain bf16 panels in 78% of their bytes, with no loss. Decoding waits for memory, and a
+//! weight's high byte (its sign and most of its exponent) nearly always has one of sixteen values.
+//!
+//! A compact panel is, in cache lines:
+//!
+//! - a header: those sixteen bytes, then a bit for each group that has a weight outside them;
+//! - a group for every four inputs: the low bytes of two words of depth, a line each, and then a
+//!   line of indices, the first word's in the lower nibbles;
+//! - spare lines, one for every eight groups.
+//!
+//! A marked group has its first word's high bytes in place of the indices, and its second's in the
+//! next spare line. Within a line, bytes lie in the order that x86's byte interleave undoes.
+
+use std::array::from_fn;
+
+use plimsoll_capacity::cpu::{LINE, PANEL, lines};
+
+/// The bytes of the table, and of one group.
+pub const TABLE: usize = 16;
+pub const GROUP: usize = 3 * LINE;
+/// The groups that share a byte of marks.
+pub const GROUPS_A_BLOCK: usize = 8;
+
+pub const fn header_bytes(inputs: usize) -> usize {
+    lines(TABLE + inputs / PANEL)
+}
+
+pub const fn panel_bytes(inputs: usize) -> usize {
+    header_bytes(inputs) + inputs / PANEL * (GROUPS_A_BLOCK * GROUP + LINE)
+}
+
+/// Which of the 64 values of a word of depth has byte `at` of a line.
+const fn value_at(at: usize) -> usize {
+    at / 8 % 2 * 32 + at / 16 * 8 + at % 8
+}
+
+/// Fills `compact` from `plain`. Returns false if the spare lines do not suffice.
+pub fn compress(plain: &[u8], compact: &mut [u8]) -> bool {
+    const OUTSIDE: u8 = 0xFF;
+    let values = plain.as_chunks::<2>().0;
+    let table = commonest(values);
+    let mut indices = [OUTSIDE; 256];
+    (0..).zip(table).for_each(|(index, byte)| indices[usize::from(byte)] = index);
+
+    let inputs = values.len() / PANEL;
+    let (header, rest) = compact.split_at_mut(header_bytes(inputs));
+    let (groups, spare) = rest.as_chunks_mut::<LINE>().0.split_at_mut(inputs / 4 * 3);
+    let mut spare = spare.iter_mut();
+    header.fill(0);
+    header[..TABLE].copy_from_slice(&table);
+    let words = values.as_chunks::<LINE>().0.as_chunks::<2>().0;
+    for (group, (words, lines)) in words.iter().zip(groups.as_chunks_mut::<3>().0).enumerate() {
+        let bytes = |word: usize, half: usize| from_fn(|at| words[word][value_at(at)][half]);
+        let high: [[u8; LINE]; 2] = [bytes(0, 1), bytes(1, 1)];
+        let [first, second] = high.map(|line| line.map(|byte| indices[usize::from(byte)]));
+        *lines = [bytes(0, 0), bytes(1, 0), from_fn(|at| first[at] | second[at] << 4)];
+        if first.iter().chain(&second).fold(0, |all, index| all | index) == OUTSIDE {
+            let Some(line) = spare.next() else { return false };
+            [lines[2], *line] = high;
+            header[TABLE + group / GROUPS_A_BLOCK] |= 1 << (group % GROUPS_A_BLOCK);
+        }
+    }
+    true
+}
+
+/// Both signs of the eight commonest magnitudes among the high bytes.
+fn commonest(values: &[[u8; 2]]) -> [u8; TABLE] {
+    // Neighbours are counted apart, since one count could not be raised as fast as they come.
+    let mut counts = [[0u32; 128]; 8];
+    for values in values.as_chunks::<8>().0 {
+        counts
+            .iter_mut()
+            .zip(values)
+            .for_each(|(counts, [_, high])| counts[usize::from(high & 0x7F)] += 1);
+    }
+    let mut ranked: [(u32, u8); 128] =
+        from_fn(|at| (counts.iter().map(|counts| counts[at]).sum(), at as u8));
+    ranked.select_nth_unstable_by(TABLE / 2, |a, b| b.cmp(a));
+    from_fn(|index| ranked[index / 2].1 | (index as u8 % 2) << 7)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Precision;
+    use crate::kernels::Kernels;
+
+    /// 96 inputs with sixteen common high bytes, and a rare one in each of three or four groups.
+    fn panel(rare: usize) -> Vec<u8> {
+        let value = |at: usize| {
+            let common = (at % 8 + at / 8 % 2 * 128) as u8;
+            let is_rare = at % 1_024 == 783 || (rare > 3 && at == 0);
+            [(at * 7) as u8, if is_rare { 0xFF - (at / 1_024) as u8 } else { common }]
+        };
+        (0..96 * PANEL).flat_map(value).collect()
+    }
+
+    #[test]
+    fn every_bit_comes_back_even_when_all_spare_lines_are_used() {
+        let (plain, mut compact) = (panel(3), vec![0; panel_bytes(96)]);
+        assert!(compress(&plain, &mut compact));
+        for kernels in Kernels::available(Precision::Bf16) {
+            let mut restored = vec![0; plain.len() / 4];
+            // SAFETY: it is a compact panel of that size.
+            unsafe { (kernels.restore)(compact.as_ptr(), &mut restored) };
+            assert!(
+                restored.into_iter().flat_map(u32::to_ne_bytes).eq(plain.clone()),
+                "{}",
+                kernels.isa
+            );
+        }
+    }
+
+    #[test]
+    fn one_rare_weight_too_many_is_refused() {
+        assert!(!compress(&panel(4), &mut vec![0; panel_bytes(96)]));
+    }
+}
