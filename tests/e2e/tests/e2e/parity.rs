@@ -3,7 +3,8 @@
 use crate::harness::{Fixture, tests_path};
 
 /// The small checkpoints.
-pub const FAMILIES: [&str; 7] = ["llama", "qwen2", "qwen2_yarn", "qwen3", "qwen3_moe", "glm_moe_dsa", "glm_fp8"];
+pub const FAMILIES: [&str; 7] =
+    ["llama", "qwen2", "qwen2_yarn", "qwen3", "qwen3_moe", "glm_moe_dsa", "glm_fp8"];
 
 /// Runs `parity.py` on the deployment `name` and on its f32 form.
 pub fn agrees_at_both_precisions(fixture: impl Fn(&str) -> Fixture, name: &str) {
@@ -17,7 +18,8 @@ pub fn agrees_at_both_precisions(fixture: impl Fn(&str) -> Fixture, name: &str) 
 
 /// The instruction sets that this processor has. The others are reported as skipped.
 pub fn instruction_sets() -> Vec<&'static str> {
-    let runs = |isa: &&str| match Fixture::cpu("llama").env("PLIMSOLL_CPU_ISA", isa).try_serve(&[]) {
+    let runs = |isa: &&str| match Fixture::cpu("llama").env("PLIMSOLL_CPU_ISA", isa).try_serve(&[])
+    {
         Ok(_) => true,
         Err(log) => {
             assert!(log.contains("this processor has only"), "{log}");
@@ -33,7 +35,10 @@ fn every_family_agrees_with_transformers_on_every_instruction_set() {
     for isa in instruction_sets() {
         println!("{isa}");
         for family in FAMILIES {
-            agrees_at_both_precisions(|name| Fixture::cpu(name).env("PLIMSOLL_CPU_ISA", isa), family);
+            agrees_at_both_precisions(
+                |name| Fixture::cpu(name).env("PLIMSOLL_CPU_ISA", isa),
+                family,
+            );
         }
     }
 }
