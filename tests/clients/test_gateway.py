@@ -130,7 +130,8 @@ class Site:
 @contextlib.contextmanager
 def split_site(binary: Path, keys: Path) -> Iterator[Site]:
     command = [sys.executable, SPLIT, "--port=0", "--keys", keys, "--binary", binary]
-    with running(command, "llama_split") as process, single(binary, keys) as alone:
+    # One after the other, so that they cannot choose the same free port.
+    with single(binary, keys) as alone, running(command, "llama_split") as process:
         assert process.stdout
         urls = json.loads(process.stdout.readline())
         yield Site(binary, single=alone, **urls)
@@ -238,9 +239,9 @@ def test_verify_passes_through_the_gateway(site: Site, tenants: Path) -> None:
 
 
 def test_plain_replicas_share_the_load_and_agree(site: Site, tenants: Path) -> None:
-    port, metrics_port = SCRIPT["free_ports"]([0, 0])
-    gateway = f"http://127.0.0.1:{port}"
     with single(site.binary, tenants) as first, single(site.binary, tenants) as second:
+        port, metrics_port = SCRIPT["free_ports"]([0, 0])
+        gateway = f"http://127.0.0.1:{port}"
         command = [sys.executable, "-m", "smg.launch_router"]
         command += SCRIPT["gateway_flags"](port, metrics_port)
         command += ["--policy", "round_robin", "--worker-urls", first, second]

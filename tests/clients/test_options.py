@@ -1,5 +1,6 @@
 """What each option does, what is refused, and the limits."""
 
+import contextlib
 import http.client
 import json
 import subprocess
@@ -190,7 +191,8 @@ def test_a_100_mb_body_of_undeclared_length_is_not_buffered(tiny: Server) -> Non
     before = tiny.kilobytes("VmHWM")
     connection = http.client.HTTPConnection(tiny.url.removeprefix("http://"), timeout=PATIENCE)
     chunks = (b" " * 10**6 for _ in range(100))
-    connection.request("POST", TEXT, chunks, {"Authorization": f"Bearer {tiny.key}"})
+    with contextlib.suppress(ConnectionError):  # the server discards for only a few seconds
+        connection.request("POST", TEXT, chunks, {"Authorization": f"Bearer {tiny.key}"})
     assert connection.getresponse().status == 413
     connection.close()
     assert tiny.kilobytes("VmHWM") - before < 10_000

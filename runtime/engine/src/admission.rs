@@ -104,7 +104,7 @@ impl Admission {
         let mut sequences: Vec<Sequence> = Vec::with_capacity(requests.len());
         for request in requests {
             let prefix = self.prefix(tenant, &request, sequences.last());
-            let mut sequence = Sequence::new(place.tenant, request, prefix);
+            let mut sequence = Sequence::new(place.tenant, request, prefix, sequences.last());
             if faults::overflows_prefill(&self.capacity, sequence.prompt_len()).is_some() {
                 sequence.transfer = faults::one_page_then_complete();
             }

@@ -1,7 +1,10 @@
 //! A sequence's biases and penalties, as the adjustments that a step carries.
 
-use crate::Sampling;
+use std::sync::Arc;
+
+use crate::sequence::Sequence;
 use crate::step::Adjustment;
+use crate::{Request, Sampling};
 
 #[derive(Clone, Copy)]
 struct Seen {
@@ -13,28 +16,42 @@ struct Seen {
 
 /// The tokens whose logits change, in ascending order.
 pub(crate) struct Penalties {
+    /// Empty until the sequence starts.
     seen: Vec<Seen>,
+    /// What `seen` starts from: the biases, and the prompt's distinct tokens if they are penalised.
+    /// A request's choices share these, or a small request could fill memory from the queue.
+    biases: Arc<[(u32, f32)]>,
+    in_prompt: Arc<[u32]>,
     /// Whether each new token changes the next adjustments.
     follows_reply: bool,
 }
 
 impl Penalties {
-    pub fn new(sampling: &Sampling, prompt: &[u32]) -> Penalties {
+    /// Takes the request's biases. `earlier` is the sequence before it in the same request.
+    pub fn new(request: &mut Request, earlier: Option<&Sequence>) -> Penalties {
+        let biases = std::mem::take(&mut request.sampling.logit_bias);
+        let biases = match earlier.map(|earlier| &earlier.penalties.biases) {
+            Some(same) if **same == *biases => same.clone(),
+            _ => biases.into(),
+        };
+        let sampling = &request.sampling;
         let repetition = sampling.repetition_penalty != 1.0;
-        let entry = |token, bias, in_prompt| Seen { token, bias, in_prompt, in_reply: 0 };
-        let mut seen: Vec<_> = sampling.logit_bias.iter().map(|b| entry(b.0, b.1, false)).collect();
-        if repetition {
-            seen.extend(prompt.iter().map(|&token| entry(token, 0.0, true)));
-        }
-        seen.sort_unstable_by_key(|seen| (seen.token, seen.in_prompt));
-        seen.dedup_by(|next, kept| {
-            let same = next.token == kept.token;
-            kept.in_prompt |= same && next.in_prompt;
-            same
+        let sibling = earlier.filter(|earlier| {
+            Arc::ptr_eq(&earlier.request.prompt, &request.prompt)
+                && !earlier.penalties.in_prompt.is_empty()
         });
-        seen.shrink_to_fit();
+        let in_prompt = match sibling {
+            _ if !repetition => Arc::default(),
+            Some(sibling) => sibling.penalties.in_prompt.clone(),
+            None => {
+                let mut tokens = request.prompt.to_vec();
+                tokens.sort_unstable();
+                tokens.dedup();
+                tokens.into()
+            }
+        };
         let counts = sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0;
-        Penalties { seen, follows_reply: repetition || counts }
+        Penalties { seen: Vec::new(), biases, in_prompt, follows_reply: repetition || counts }
     }
 
     pub fn follows_reply(&self) -> bool {
@@ -45,11 +62,20 @@ impl Penalties {
         self.seen.len()
     }
 
-    /// Makes room for this many more distinct tokens.
-    pub fn reserve(&mut self, tokens: usize) {
-        if self.follows_reply {
-            self.seen.reserve_exact(tokens);
-        }
+    /// Makes the sequence's own list, with room for a reply of this many distinct tokens.
+    pub fn start(&mut self, tokens: usize) {
+        let entry = |token, bias, in_prompt| Seen { token, bias, in_prompt, in_reply: 0 };
+        let growth = if self.follows_reply { tokens } else { 0 };
+        self.seen.reserve_exact(self.biases.len() + self.in_prompt.len() + growth);
+        self.seen.extend(self.biases.iter().map(|&(token, bias)| entry(token, bias, false)));
+        self.seen.extend(self.in_prompt.iter().map(|&token| entry(token, 0.0, true)));
+        // A stable sort keeps a token's bias first, and is quick on the part that is sorted.
+        self.seen.sort_by_key(|seen| seen.token);
+        self.seen.dedup_by(|next, kept| {
+            let same = next.token == kept.token;
+            kept.in_prompt |= same && next.in_prompt;
+            same
+        });
     }
 
     pub fn record(&mut self, token: u32) {

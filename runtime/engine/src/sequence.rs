@@ -76,14 +76,20 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(tenant: TenantId, mut request: Request, prefix: Option<Prefix>) -> Sequence {
+    /// `earlier` is the one before it in its request, with which it shares what it can.
+    pub fn new(
+        tenant: TenantId,
+        mut request: Request,
+        prefix: Option<Prefix>,
+        earlier: Option<&Sequence>,
+    ) -> Sequence {
         request.stop_tokens.sort_unstable();
         Sequence {
             id: 0,
             group: 0,
             tenant,
             reply: Vec::new(),
-            penalties: Penalties::new(&request.sampling, &request.prompt),
+            penalties: Penalties::new(&mut request, earlier),
             prefix,
             transfer: Transfer::default(),
             state: State::Waiting,
@@ -128,7 +134,7 @@ impl Sequence {
     pub fn reserve(&mut self, page: usize, vocab: usize) {
         let (reply, pages) = (self.request.max_tokens as usize, self.most_pages(page));
         self.reply.reserve_exact(reply);
-        self.penalties.reserve(reply.min(vocab));
+        self.penalties.start(reply.min(vocab));
         self.table.reserve(pages);
         if let Some(prefix) = &mut self.prefix {
             prefix.reserve(pages);

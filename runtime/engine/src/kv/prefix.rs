@@ -1,5 +1,7 @@
 //! The names under which full pages are cached.
 
+use std::sync::Arc;
+
 /// A keyed hash of a tenant, a salt and every token up to the end of a page.
 pub(crate) type Key = [u8; 32];
 
@@ -8,7 +10,8 @@ pub(crate) type Key = [u8; 32];
 #[derive(Clone)]
 pub(crate) struct Prefix {
     last: Key,
-    keys: Vec<Key>,
+    /// A prompt's choices share one list until they start.
+    keys: Arc<Vec<Key>>,
 }
 
 impl Prefix {
@@ -17,7 +20,7 @@ impl Prefix {
         let mut hasher = blake3::Hasher::new_keyed(secret);
         hasher.update(&(tenant.len() as u64).to_le_bytes()).update(tenant.as_bytes());
         hasher.update(&[salt.is_some() as u8]).update(salt.unwrap_or_default().as_bytes());
-        Prefix { last: hasher.finalize().into(), keys: Vec::new() }
+        Prefix { last: hasher.finalize().into(), keys: Arc::default() }
     }
 
     pub fn push(&mut self, page: impl Iterator<Item = u32>) {
@@ -26,7 +29,7 @@ impl Prefix {
             hasher.update(&token.to_le_bytes());
         }
         self.last = hasher.finalize().into();
-        self.keys.push(self.last);
+        Arc::make_mut(&mut self.keys).push(self.last);
     }
 
     pub fn keys(&self) -> &[Key] {
@@ -34,6 +37,7 @@ impl Prefix {
     }
 
     pub fn reserve(&mut self, pages: usize) {
-        self.keys.reserve_exact(pages.saturating_sub(self.keys.len()));
+        let keys = Arc::make_mut(&mut self.keys);
+        keys.reserve_exact(pages.saturating_sub(keys.len()));
     }
 }

@@ -4,12 +4,17 @@
 //! the decodes leave, so a stream pauses for at most one step.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 
 use super::Scheduler;
 use crate::Failure;
 use crate::gate::CANARY;
 use crate::sequence::{Sequence, SequenceId, Work, pages};
 use crate::step::{Pick, Sample, Span, Step};
+
+/// Masks are computed between steps, and a costly grammar takes many milliseconds for each. Once a
+/// tenant's have taken this long while others are being served, the rest wait for a later step.
+const MASK_TIME: Duration = Duration::from_millis(10);
 
 /// What one span of a step in flight will bring.
 pub(super) struct Part {
@@ -61,6 +66,8 @@ impl Scheduler {
         let mut decodes = turns.iter().filter(|&&i| self.ready_rows(&self.running[i]) == 1).count();
         decodes = decodes.min(quota);
         let mut spans = self.limits.sequences;
+        // The tenant whose turn it is, and the time that its masks have taken.
+        let (mut tenant, mut masking) = (CANARY, Duration::ZERO);
         for &index in &turns {
             let rows_left = self.limits.rows - step.tokens.len();
             let samples_left = self.limits.sequences - step.samples.len();
@@ -68,6 +75,13 @@ impl Scheduler {
                 break;
             }
             let ready = self.ready_rows(&self.running[index]);
+            if std::mem::replace(&mut tenant, self.running[index].tenant) != tenant {
+                masking = Duration::ZERO;
+            }
+            let is_timed = self.order.len() > 1 && self.running[index].request.constraint.is_some();
+            if is_timed && masking >= MASK_TIME {
+                continue;
+            }
             if ready == 1 {
                 let Some(fewer) = decodes.checked_sub(1) else { continue };
                 decodes = fewer;
@@ -84,7 +98,11 @@ impl Scheduler {
             };
             let rows = ready.min(less_decodes(rows_left, self.limits.rows));
             let samples = less_decodes(samples_left, self.limits.sequences);
+            let began = is_timed.then(|| (self.mailbox.clock)());
             parts.extend(self.add_span(step, index, rows, samples));
+            if let Some(began) = began {
+                masking += (self.mailbox.clock)().saturating_sub(began);
+            }
         }
         self.turns = turns;
 

@@ -27,7 +27,7 @@ enum Verdict {
 impl Scheduler {
     pub(super) fn start_waiting(&mut self) {
         if let Some(request) = self.outbox.canary.begin(self.now) {
-            self.start(Sequence { id: CANARY_ID, ..Sequence::new(CANARY, request, None) });
+            self.start(Sequence { id: CANARY_ID, ..Sequence::new(CANARY, request, None, None) });
         }
         let (mut rows, mut allowance) = (0, usize::MAX);
         for rank in 0..self.order.len() {

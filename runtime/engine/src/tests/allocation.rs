@@ -9,6 +9,7 @@ use crate::backend::*;
 use crate::step::{PageRef, Step, StepOutput};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+thread_local!(static HELD_BYTES: Cell<isize> = const { Cell::new(0) });
 
 struct Counting;
 
@@ -19,11 +20,13 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        HELD_BYTES.set(HELD_BYTES.get() + layout.size() as isize);
         // SAFETY: the caller's contract is the same.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        HELD_BYTES.set(HELD_BYTES.get() - layout.size() as isize);
         // SAFETY: the caller's contract is the same.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -100,4 +103,23 @@ fn decoding_allocates_nothing_even_as_it_takes_seals_and_evicts_pages() {
             while driver.turn() == Next::Now {}
         }
     }
+}
+
+#[test]
+fn a_waiting_choice_holds_no_copy_of_its_prompts_keys_penalties_or_biases() {
+    let rig = Rig::new(Model::new(capacity::<800, 1600, 16>(), 32, 4), settings());
+    let held = |length: usize, biases: u32, choices: usize| {
+        let (prompt, before): (Arc<[u32]>, _) = (noise(1, length).into(), HELD_BYTES.get());
+        let choice = |_| {
+            let logit_bias = (0..biases).map(|token| (token, 1.0)).collect();
+            let sampling = Sampling { repetition_penalty: 1.3, logit_bias, ..Sampling::default() };
+            Request { prompt: prompt.clone(), max_tokens: 1, sampling, ..Request::default() }
+        };
+        let requests = (0..choices).map(choice).collect();
+        let _waiting = rig.engine.admit(&Tenant::named("a"), requests).unwrap();
+        HELD_BYTES.get() - before
+    };
+    held(1, 0, 1);
+    let sixteen_more = |length, biases| held(length, biases, 17) - held(length, biases, 1);
+    assert_eq!(sixteen_more(783, super::model::VOCAB), sixteen_more(1, 0));
 }

@@ -109,3 +109,39 @@ fn a_flood_of_unclaimed_hand_offs_does_not_hold_up_another_tenant() {
     }
     assert!(rig.engine.stats().held >= 6);
 }
+
+/// Allows every token, after 4 ms of the rig's clock.
+struct Costly(Arc<AtomicU64>);
+
+impl Constraint for Costly {
+    fn mask(&mut self, mask: &mut [u32]) -> Result<(), String> {
+        self.0.fetch_add(4, Ordering::Relaxed);
+        mask.fill(u32::MAX);
+        Ok(())
+    }
+
+    fn accept(&mut self, _: u32) -> Result<bool, String> {
+        Ok(false)
+    }
+}
+
+#[test]
+fn a_flood_of_costly_grammars_delays_each_of_a_neighbours_tokens_by_only_a_few_masks() {
+    let mut rig = Rig::new(Model::new(capacity::<100, 4000, 16>(), 64, 32), settings());
+    let costly = |seed| {
+        let constraint = Some(Box::new(Costly(rig.clock.clone())) as _);
+        rig.send("flood", Request { constraint, ..request(&noise(seed, 2), 30) })
+    };
+    let flood: Vec<_> = (0..17).map(costly).collect();
+    let millis = |rig: &Rig| rig.clock.load(Ordering::Relaxed);
+    rig.turns(2);
+    assert_eq!(millis(&rig), 2 * 17 * 4, "a tenant that is alone is not held back");
+
+    let (light, before) = (rig.send("light", request(&noise(99, 2), 15)), millis(&rig));
+    rig.turns(15);
+    assert_eq!((light.outcome(), millis(&rig) - before), (Ok(Finish::Length), 15 * 3 * 4));
+    rig.settle();
+    for (seed, client) in (0..).zip(flood) {
+        assert_eq!(client.tokens(), reply(&request(&noise(seed, 2), 30)));
+    }
+}

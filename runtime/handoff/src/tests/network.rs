@@ -236,8 +236,10 @@ async fn a_damaged_or_stalled_transfer_is_recomputed_or_refused_and_never_read()
     let prompt = Random(1).tokens(70);
     for (damage, error) in DAMAGES.map(Some).into_iter().zip(errors).chain([(None, Stalled)]) {
         for limit in [69, 68] {
-            let (patience, lifetime) = damage.map_or((SHORT, 25 * SHORT), |_| (LONG, LONG));
-            let workers = workers(patience);
+            let (patience, lifetime) = damage.map_or((SHORT, 75 * SHORT), |_| (LONG, LONG));
+            // Only decode is impatient, or a busy machine could make prefill give up first.
+            let mut workers = workers(LONG);
+            workers[1].patience = patience;
             let faulty = workers[0].clone();
             let (mut pair, listener) = Pair::unserved(workers, lifetime, limit).await;
             tokio::spawn(serve(faulty, listener, Arc::new(Faulty(pair.prefill.clone(), damage))));

@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use axum::body::HttpBody;
 use axum::extract::Request;
 use tokio::sync::Semaphore;
 
@@ -15,11 +16,25 @@ use crate::state::{Caller, State};
 /// The most requests of one tenant that are prepared at once.
 const MAX_AT_ONCE: usize = 8;
 
+/// One tenant's bodies may together take as much memory as this many of the largest.
+const LARGEST_BODIES: usize = 32;
+
 /// Gives each tenant its own few turns at preparation. That bounds the memory of requests being
 /// tokenized, and one tenant's flood of long prompts never queues another's.
 pub(super) struct Preparer {
     at_once: usize,
-    tenants: Mutex<HashMap<Arc<str>, Arc<Semaphore>>>,
+    tenants: Mutex<HashMap<Arc<str>, Allowance>>,
+}
+
+#[derive(Clone)]
+struct Allowance {
+    turns: Arc<Semaphore>,
+    /// Kibibytes of bodies, from their first byte until they have been prepared.
+    room: Arc<Semaphore>,
+}
+
+fn kibibytes(bytes: usize) -> u32 {
+    bytes.div_ceil(1 << 10) as u32
 }
 
 impl Default for Preparer {
@@ -30,9 +45,12 @@ impl Default for Preparer {
 }
 
 impl Preparer {
-    fn turns(&self, tenant: &Arc<str>) -> Arc<Semaphore> {
+    fn allowance(&self, tenant: &Arc<str>, body_limit: usize) -> Allowance {
         let mut tenants = self.tenants.lock().unwrap_or_else(PoisonError::into_inner);
-        let fresh = || Arc::new(Semaphore::new(self.at_once));
+        let fresh = || Allowance {
+            turns: Arc::new(Semaphore::new(self.at_once)),
+            room: Arc::new(Semaphore::new(LARGEST_BODIES * kibibytes(body_limit) as usize)),
+        };
         tenants.entry(tenant.clone()).or_insert_with(fresh).clone()
     }
 }
@@ -44,14 +62,21 @@ pub(super) async fn from_body<T: Send + 'static>(
     request: Request,
     work: impl FnOnce(Fields, &Model) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    let preparer = request.extensions().get::<Arc<Preparer>>();
-    let turns = preparer.expect("`routes` adds the preparer").turns(&caller.tenant.name);
-    let bytes = body::read(request, limits::body_bytes(Model::of(state).window)).await?;
+    let limit = limits::body_bytes(Model::of(state).window);
+    let preparer = request.extensions().get::<Arc<Preparer>>().expect("`routes` adds the preparer");
+    let Allowance { turns, room } = preparer.allowance(&caller.tenant.name, limit);
+    let size = match request.body().size_hint().exact() {
+        // It is refused unread, so it need not wait.
+        Some(declared) if declared > limit as u64 => 0,
+        declared => declared.map_or(limit, |declared| declared as usize),
+    };
+    let room = room.acquire_many_owned(kibibytes(size)).await;
+    let bytes = body::read(request, limit).await?;
     // The turn goes with the work, which cannot be stopped if the client leaves.
     let turn = turns.acquire_owned().await;
     let state = state.clone();
     let task = tokio::task::spawn_blocking(move || {
-        let (_turn, model) = (turn, Model::of(&state));
+        let (_turn, _room, model) = (turn, room, Model::of(&state));
         let fields = body::parse(&bytes, model.window)?;
         drop(bytes);
         work(fields, &model)

@@ -70,6 +70,8 @@ impl Site {
                 Pin::new(&mut connection).poll(context)
             });
             tokio::select! {
+                // Bytes that came while this thread was busy count before the clocks are read.
+                biased;
                 _ = turn => return,
                 _ = closing.changed(), if !is_closing => {
                     is_closing = true;

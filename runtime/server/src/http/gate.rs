@@ -10,10 +10,9 @@ use axum::response::{IntoResponse, Response};
 use plimsoll_engine::Tenant;
 use plimsoll_tenancy::keys::Key;
 
-use super::body::{Counted, discard, holding};
+use super::body::{Counted, holding};
 use super::connection::Surplus;
 use super::open;
-use crate::api;
 use crate::state::{Caller, State};
 
 const REQUEST_ID: &str = "x-request-id";
@@ -51,13 +50,12 @@ pub(super) async fn pass(
             next.run(request).await
         }
         Err((status, code, message)) => {
-            let mut response = api::refusal(request.uri().path(), status, code, message);
+            let mut response = super::refuse(request, status, code, message).await;
             if status == StatusCode::UNAUTHORIZED {
                 response
                     .headers_mut()
                     .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
             }
-            discard(request).await;
             response
         }
     };

@@ -10,8 +10,10 @@ mod progress;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::http::{StatusCode, Uri};
+use axum::extract::Request;
+use axum::http::StatusCode;
 use axum::middleware::from_fn_with_state;
+use axum::response::Response;
 
 pub use listener::{Limits, Listener};
 
@@ -20,16 +22,23 @@ use crate::state::State;
 
 /// Every request passes the gate, whether or not it has a route.
 fn router(state: Arc<State>) -> Router {
-    let not_found = async |uri: Uri| {
-        api::refusal(uri.path(), StatusCode::NOT_FOUND, "not_found", "there is no such route")
+    let not_found = async |request: Request| {
+        refuse(request, StatusCode::NOT_FOUND, "not_found", "there is no such route").await
     };
-    let wrong_method = async |uri: Uri| {
+    let wrong_method = async |request: Request| {
         let message = "this route does not take that method";
-        api::refusal(uri.path(), StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
+        refuse(request, StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message).await
     };
     (api::routes().merge(api::open_routes()).merge(open::routes()))
         .method_not_allowed_fallback(wrong_method)
         .fallback(not_found)
         .layer(from_fn_with_state(state.clone(), gate::pass))
         .with_state(state)
+}
+
+/// Answers a request that no route will read, and leaves its connection fit for the next.
+async fn refuse(request: Request, status: StatusCode, code: &'static str, why: &str) -> Response {
+    let response = api::refusal(request.uri().path(), status, code, why);
+    body::discard(request).await;
+    response
 }

@@ -143,3 +143,18 @@ fn after_the_drain_timeout_a_stream_ends_with_an_error_and_its_audit_record() {
     let records = json_lines(&std::fs::read_to_string(dir.path("audit")).unwrap());
     assert_eq!(records[1]["outcome"], "failed");
 }
+
+#[test]
+fn a_request_for_no_route_leaves_its_connection_usable() {
+    let (server, body) = (Fixture::cpu("llama").serve(&[]), "a".repeat(300_000));
+    let post = |path| {
+        format!(
+            "POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        )
+    };
+    let last = request("any", json!({"prompt": "a", "max_tokens": 1}));
+    let replies = rest(raw(&server, post("/v1/embeddings") + &post("/health") + &last));
+    let statuses: Vec<_> = replies.split("HTTP/1.1 ").skip(1).map(|reply| &reply[..3]).collect();
+    assert_eq!(statuses, ["404", "405", "200"]);
+}

@@ -182,6 +182,8 @@ fn what_is_not_a_valid_ticket_leads_to_no_connection() {
     let decode = site.worker("decode", &["--max-recompute-tokens", "781"]);
     let (mut body, _) = prefilled(&prefill, 1);
     let ticket = body["kv_transfer_params"]["plimsoll_tickets"][0].as_str().unwrap().to_owned();
+    // A ticket is signed a moment after its pages are held, so it outlives them by as much.
+    thread::sleep(Duration::from_secs(1));
     reaches(&prefill, "plimsoll_kv_pages_used", 0.0);
 
     let address = site.network.local_addr().unwrap();
