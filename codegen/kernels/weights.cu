@@ -8,10 +8,11 @@
 // of A. The same lane's B for both is then eight consecutive elements of an input row. So both
 // operands arrive as 16-byte loads, and a warp's load of weights is 512 consecutive bytes.
 
-// Loads weights that this block will not read again.
+// Loads weights that this block will not read again. It is not `.nc`, because the assembler moves
+// such loads after `await_earlier_kernels`, and then nothing overlaps the kernel before.
 DEVICE uint4 load_once(const char* from) {
   uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(__cvta_generic_to_global(from)));
   return v;

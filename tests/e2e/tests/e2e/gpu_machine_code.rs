@@ -49,6 +49,15 @@ fn opcodes(cubin: &[u8]) -> Vec<String> {
     std::fs::read_to_string(kept).unwrap().lines().filter_map(opcode).collect()
 }
 
+/// The accesses to global memory that are listed before `griddepcontrol.wait`, if there is one. The
+/// simulator sees only the PTX's order, which the assembler changes.
+fn early_accesses(opcodes: &[String]) -> Option<Vec<&String>> {
+    let wait = opcodes.iter().position(|op| op == "ACQBULK")?;
+    let global = ["LD", "LDG", "LDGSTS", "ST", "STG", "ATOM", "ATOMG", "RED", "REDG"];
+    let is_global = |op: &&String| global.iter().any(|&name| op.split('.').next() == Some(name));
+    Some(opcodes[..wait].iter().filter(is_global).collect())
+}
+
 /// Checks every GPU worker of a spec under `models/`, as compiled for each of `architectures`.
 fn check(spec: &str, architectures: &[u32]) {
     let plans = plimsoll_codegen::load(&tests_path("../models").join(spec))
@@ -85,6 +94,26 @@ fn check(spec: &str, architectures: &[u32]) {
                     with_tensor_cores += 1;
                     require(has("HMMA", ".BF16"), "has no tensor-core instruction");
                     require(has("LDG", ".128"), "has no 16-byte load");
+                }
+                // The kernels that move pages are launched without overlap.
+                if arch >= 90 && !kernel.name.ends_with("_pages") {
+                    let early = early_accesses(&opcodes);
+                    require(early.is_some(), "does not wait for earlier kernels");
+                    // Weights have `.NA` and fp8's scales `.CONSTANT`. Which expert's weights to
+                    // load is known only after the wait.
+                    let early = early.unwrap_or_default();
+                    let streams =
+                        kernel.name.contains("_stream") && !kernel.name.contains("_experts_");
+                    let is_weight = |op: &&String| op.starts_with("LDG.E.NA.128");
+                    let is_scale = |op: &&String| *op == "LDG.E.64.CONSTANT";
+                    require(
+                        early.iter().all(|op| streams && (is_weight(op) || is_scale(op))),
+                        "touches more than weights before it waits",
+                    );
+                    require(
+                        !streams || early.iter().any(is_weight),
+                        "loads no weights while the kernel before it runs",
+                    );
                 }
             }
         }
