@@ -62,6 +62,9 @@ fn check(step: &Step, program: &Program, pages: u64) -> Result<(), Fault> {
         require((span.slot as usize) < wire::slots(program.batch), "a slot does not exist")?;
     }
     require(next as usize == step.tokens.len(), "the spans do not cover the rows")?;
+    // A graph is chosen by the rows, so a further sample would come back as an earlier step left it.
+    let ascending = step.samples.is_sorted_by(|one, next| one.row < next.row);
+    require(ascending, "the samples are out of order, or two have one row")?;
     for sample in &step.samples {
         let has_row = |span: &Span| span.rows.contains(&sample.row);
         let valid = step.spans.get(sample.span as usize).is_some_and(has_row)

@@ -50,7 +50,8 @@ pub fn run(cuda: &mut Cuda, depth: Depth) -> Result<Vec<Check>, Fault> {
                 }
                 for rows in sizes(op, program, depth) {
                     let mut trial = Trial::new(&mut bench, device, placement, op, rows);
-                    let outcome = check(&mut trial, &op.meaning)?;
+                    let outcome = check(&mut trial, &op.meaning)
+                        .map_err(|fault| Fault(format!("{}: {fault}", trial.name())))?;
                     record(trial.name(), outcome);
                 }
             }

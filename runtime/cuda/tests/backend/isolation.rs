@@ -106,7 +106,7 @@ fn pages_past_two_to_the_32_elements_give_the_same_bits() {
 fn a_step_that_would_reach_outside_a_buffer_is_refused() {
     let backend = &mut *load(&family("llama"), small::<Roomy>());
     type Breakage = fn(&mut Step);
-    let breakages: [(&str, Breakage); 7] = [
+    let breakages: [(&str, Breakage); 8] = [
         ("vocabulary", |step| step.tokens[0] = 416),
         ("outside the pool", |step| step.pages[1].id = 1 << 20),
         ("window", |step| step.spans[0].position = 1_008),
@@ -114,6 +114,7 @@ fn a_step_that_would_reach_outside_a_buffer_is_refused() {
         ("slot", |step| step.spans[0].slot = 64),
         ("cover", |step| step.tokens.push(0)),
         ("sample", |step| step.samples[0].mask = Some(0)),
+        ("one row", |step| step.samples.push(step.samples[0].clone())),
     ];
     for (cause, breakage) in breakages {
         let mut broken = step([(&mut Sequence::new(0, 0), 17)]);

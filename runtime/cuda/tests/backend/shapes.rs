@@ -113,11 +113,13 @@ fn the_self_test_notices_each_kernel_that_does_nothing() {
         isolated(&[("GPU_SIM_SKIP", kernel)], || {
             let result =
                 crate::support::load(&family("llama"), small::<Roomy>()).selftest(Depth::StartUp);
-            // A kernel that leaves rows unstamped stops the self-test, which refuses as well.
-            if let Ok(checks) = result {
-                let failed = checks.iter().find(|check| !check.passed()).expect("a check fails");
-                assert!(failed.kernel.contains(kernel), "{failed:?}");
-            }
+            let complaint = match result {
+                Ok(checks) => {
+                    checks.into_iter().find(|check| !check.passed()).expect("a check fails").kernel
+                }
+                Err(fault) => fault.0,
+            };
+            assert!(complaint.contains(kernel), "{complaint}");
         });
     }
 }
