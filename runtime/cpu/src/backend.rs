@@ -14,7 +14,7 @@ use plimsoll_engine::step::{
     MAX_TOP, PageRef, Pick, Sample, Sampled, Span, Step, StepLimits, StepOutput,
 };
 
-use crate::cache::Plane;
+use crate::cache::{Plane, Pool};
 use crate::memory::{Region, Rows};
 use crate::ops::{Head, Op};
 use crate::pass::{Block, Machine, Pass, Place, cut_blocks};
@@ -26,6 +26,7 @@ pub struct Model {
     /// The ops after this many write no cache, so they matter only to rows that are sampled.
     pub writers: usize,
     pub head: Head,
+    pub pool: Pool,
     pub layers: Vec<Vec<Arc<Plane>>>,
     pub weights: Region,
     /// Compact panels leave the end of `weights` untouched.
@@ -136,6 +137,7 @@ impl Cpu {
     }
 
     fn run(&mut self, step: &Step) {
+        self.model.pool.touch(&step.pages, &self.machine.threads);
         self.places.clear();
         for (index, span) in step.spans.iter().enumerate() {
             let positions = (span.position as usize..).take(span.rows.len());
@@ -280,6 +282,9 @@ impl Backend for Cpu {
         rows: usize,
         data: &[u8],
     ) -> Result<(), TransferError> {
+        if self.covers(pages, 0) {
+            self.model.pool.touch(pages, &self.machine.threads);
+        }
         let planes = self.transferable(pages, layer, rows, data.len())?;
         if !planes.iter().all(|plane| plane.claim(pages, 0..rows)) {
             return Err(TransferError::Stamp);

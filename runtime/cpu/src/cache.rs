@@ -3,9 +3,10 @@
 //! The rows are `[extents][planes][heads][pages of the extent][strips]`. Within an extent one head's
 //! keys stream from consecutive memory; and a pool that is little used touches few huge pages.
 
+use std::hint::black_box;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
 use plimsoll_capacity::Capacity;
 use plimsoll_capacity::cpu::{STAMP, STRIP};
@@ -14,6 +15,7 @@ use plimsoll_engine::faults::check_stamps;
 use plimsoll_engine::step::PageRef;
 
 use crate::memory::Region;
+use crate::threads::Threads;
 use crate::{Error, Precision};
 
 /// How sixteen tokens of one head lie in a strip.
@@ -132,6 +134,8 @@ pub struct Pool {
     /// The words of one token in all planes, and in those added so far.
     width: usize,
     used: usize,
+    /// For each extent, whether it has been made resident.
+    resident: Box<[bool]>,
 }
 
 impl Pool {
@@ -141,7 +145,8 @@ impl Pool {
             return Err(Error::Plan("the page size"));
         }
         let rows = Arc::new(Region::huge("the KV pool", pages * page * token_bytes)?);
-        Ok(Pool { rows, pages, page, width: token_bytes / 4, used: 0 })
+        let resident = vec![false; (pages * page).div_ceil(EXTENT)].into();
+        Ok(Pool { rows, pages, page, width: token_bytes / 4, used: 0, resident })
     }
 
     pub fn plane(&mut self, strip: Strip, heads: usize) -> Result<Plane, Error> {
@@ -159,6 +164,24 @@ impl Pool {
             offset,
             stamps: (0..self.pages).map(|_| AtomicU64::new(0)).collect(),
         })
+    }
+
+    /// Makes resident the extents of `pages` that are used for the first time. Left to the ops, all
+    /// threads would fault on the same huge page at once, and each would clear one.
+    pub fn touch(&mut self, pages: &[PageRef], threads: &Threads) {
+        const HUGE_PAGE: usize = 2 << 20;
+        let size = EXTENT * self.width * 4;
+        for extent in pages.iter().map(|page| page.id as usize * self.page / EXTENT) {
+            if !std::mem::replace(&mut self.resident[extent], true) {
+                let bytes = extent * size..self.rows.bytes().min((extent + 1) * size);
+                threads.run(bytes.len().div_ceil(HUGE_PAGE), &|_, part| {
+                    let byte = self.rows.start().wrapping_add(bytes.start + part * HUGE_PAGE);
+                    // SAFETY: the byte is inside the pool, and no step is running. Adding zero is
+                    // a write to the kernel, and changes nothing.
+                    unsafe { AtomicU8::from_ptr(byte) }.fetch_add(black_box(0), Relaxed);
+                });
+            }
+        }
     }
 
     pub fn is_full(&self) -> bool {

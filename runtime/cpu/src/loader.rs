@@ -112,6 +112,7 @@ impl<'a> Loader<'a> {
             ops,
             writers,
             head,
+            pool: self.pool,
             layers,
             weights: self.weights,
             weights_filled: self.weights_filled,
