@@ -23,6 +23,8 @@ pub enum Error {
     Shape { name: String, found: Vec<usize>, needed: Vec<usize> },
     #[error("the tensor {name} is stored as {found}, but the spec needs {needed}")]
     Format { name: String, found: String, needed: &'static str },
+    #[error("the tensor {0} holds a value that is not finite")]
+    NotFinite(String),
     #[error("the checkpoint differs from the spec:\n  {}", .0.join("\n  "))]
     Differs(Vec<String>),
     #[error("{0}")]

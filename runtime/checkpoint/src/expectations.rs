@@ -107,9 +107,14 @@ fn same(a: &Value, b: &Value) -> bool {
     }
 }
 
-fn matches(glob: &str, name: &str) -> bool {
+/// The earliest place for each part leaves most room for the rest, so nothing is tried twice.
+pub(crate) fn matches(glob: &str, name: &str) -> bool {
     let Some((head, tail)) = glob.split_once('*') else { return glob == name };
-    name.strip_prefix(head).is_some_and(|rest| {
-        (0..=rest.len()).any(|skipped| rest.get(skipped..).is_some_and(|end| matches(tail, end)))
-    })
+    let (middle, end) = tail.rsplit_once('*').unwrap_or(("", tail));
+    let inner = name.strip_prefix(head).and_then(|rest| rest.strip_suffix(end));
+    inner
+        .and_then(|inner| {
+            middle.split('*').try_fold(inner, |rest, part| Some(rest.split_once(part)?.1))
+        })
+        .is_some()
 }

@@ -7,6 +7,7 @@ use safetensors::tensor::TensorView;
 use serde_json::json;
 use tempfile::TempDir;
 
+use crate::expectations::matches;
 use crate::weights::{INDEX, SINGLE};
 use crate::{CONFIG, Expectations, Result, Weights};
 
@@ -193,4 +194,34 @@ fn a_tensor_that_the_model_ignores_is_an_error_unless_excused() {
     assert_fails(expected.check_all_read(&weights), "no use for l.7.bias");
     weights.vector("l.7.bias", 1).unwrap();
     expected.check_all_read(&weights).unwrap();
+}
+
+#[test]
+fn a_pattern_matches_whole_names_however_many_stars_it_has() {
+    let (name, stars) = ("model.layers.78.self_attn.q_proj.weight", "*".repeat(200));
+    for glob in [name, "*", "model.*", "*.78.*", "m*.7*8.*.*.weight", &format!("{stars}q{stars}")] {
+        assert!(matches(glob, name), "{glob}");
+    }
+    for glob in ["model", "*.7.*", "*q_proj*78*", &format!("{name}*t"), &format!("{stars}x{stars}")]
+    {
+        assert!(!matches(glob, name), "{glob}");
+    }
+}
+
+#[test]
+fn a_vector_or_a_scale_that_is_not_finite_is_refused_by_name() {
+    for bad in [f32::NAN, f32::NEG_INFINITY] {
+        let mut tensors = [
+            tensor("bias", Dtype::F32, &[17]),
+            tensor("w_scale_inv", Dtype::F32, &[2, 1]),
+            tensor("w", Dtype::F8_E4M3, &[129, 17]),
+        ];
+        for (.., bytes) in &mut tensors[..2] {
+            *bytes.last_chunk_mut().unwrap() = bad.to_le_bytes();
+        }
+        let dir = single(&tensors);
+        let weights = Weights::open(dir.path()).unwrap();
+        assert_fails(weights.vector("bias", 17), "bias holds a value that is not finite");
+        assert_fails(weights.fp8_matrix("w", 129, 17), "w_scale_inv holds a value that is not");
+    }
 }

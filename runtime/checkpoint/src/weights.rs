@@ -54,7 +54,7 @@ impl Weights {
     pub fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
         let is_gain = name.contains("norm") && !name.ends_with("bias");
         let values = self.values(name, &[len], (if is_gain { 1.0 } else { 0.0 }, 0.1))?;
-        Ok(flatten(values, len))
+        flatten(name, values, len)
     }
 
     /// A matrix stored in bf16, f16 or f32.
@@ -81,8 +81,9 @@ impl Weights {
         };
         let blocks = [rows.div_ceil(FP8_BLOCK), cols.div_ceil(FP8_BLOCK)];
         let scale = 1.6 / (cols as f32).sqrt();
-        let scales = self.values(&format!("{name}_scale_inv"), &blocks, (scale, scale / 4.0))?;
-        Ok(Fp8Matrix { values, scales: flatten(scales, blocks[0] * blocks[1]) })
+        let name = format!("{name}_scale_inv");
+        let scales = self.values(&name, &blocks, (scale, scale / 4.0))?;
+        Ok(Fp8Matrix { values, scales: flatten(&name, scales, blocks[0] * blocks[1])? })
     }
 
     pub(crate) fn span(&self, tensor: &Tensor, bytes: Range<usize>) -> Span<'_> {
@@ -134,10 +135,15 @@ impl Weights {
     }
 }
 
-fn flatten(values: Values<'_>, len: usize) -> Vec<f32> {
+/// A NaN that reaches only a choice of experts or of keys would change answers and fail none.
+fn flatten(name: &str, values: Values<'_>, len: usize) -> Result<Vec<f32>> {
     let mut out = vec![0.0; len];
     Matrix { values, rows: 1, cols: len }.read_f32(0, &mut out);
-    out
+    if out.iter().all(|value| value.is_finite()) {
+        Ok(out)
+    } else {
+        Err(Error::NotFinite(name.into()))
+    }
 }
 
 fn wrong_format(name: &str, tensor: &Tensor, needed: &'static str) -> Error {

@@ -15,8 +15,6 @@ pub enum Error {
     Thread(std::io::Error),
     #[error("cannot reserve {bytes} bytes for {what}: {cause}")]
     Memory { what: &'static str, bytes: usize, cause: std::io::Error },
-    #[error("tensor `{0}` holds a value that is not finite, so it cannot be quantised")]
-    NotFinite(String),
     #[error("the generated code and its plan disagree about {0}")]
     Plan(&'static str),
 }

@@ -49,7 +49,7 @@ impl<'a> Source<'a> {
         self.rows.div_ceil(PANEL)
     }
 
-    /// Fills `panel`, which has `inputs` inputs.
+    /// Fills `panel`, which has `inputs` inputs. A weight that is not finite is an error.
     pub fn pack(
         &self,
         cut: Cut,
@@ -69,15 +69,21 @@ impl<'a> Source<'a> {
                     (u32::from(even) | u32::from(odd) << 16).to_ne_bytes()
                 };
                 transpose(values.as_chunks().0, panel, word);
-                true
+                // As integers, the magnitudes of infinities and NaNs are the largest.
+                let magnitudes = values.iter().map(|bits| (bits & 0x7FFF).cast_signed());
+                bf16::from_bits(magnitudes.fold(0, i16::max).cast_unsigned()).is_finite()
             }
             Values::Float(matrix) => {
                 let values = self.gather(cut, inputs, |row, out| matrix.read_f32(row, out));
                 transpose(&values, panel, |value| value.to_ne_bytes());
-                true
+                values.iter().fold(true, |all, value| all & value.is_finite())
             }
         };
-        if finite { Ok(()) } else { Err(Error::NotFinite(self.name.clone())) }
+        if finite {
+            Ok(())
+        } else {
+            Err(plimsoll_checkpoint::Error::NotFinite(self.name.clone()).into())
+        }
     }
 
     /// Lets the checkpoint's pages for these rows leave the resident set.

@@ -74,6 +74,25 @@ fn weights_that_differ_from_the_spec_are_refused_by_name() {
 }
 
 #[test]
+fn a_weight_that_is_not_finite_is_refused_by_name() {
+    let (dir, fixture) = copy();
+    const UP: &str = "model.layers.1.mlp.up_proj.weight";
+    let mut from_end = 0;
+    let mut file = with_header(0, |header, length| {
+        from_end = length - header[UP]["data_offsets"][1].as_u64().unwrap() as usize;
+    });
+    let end = file.len() - from_end;
+    // A bf16 NaN, and minus infinity.
+    for bits in [0x7FC0u16, 0xFF80] {
+        file[end - 2..end].copy_from_slice(&bits.to_le_bytes());
+        dir.replace("model.safetensors", &file);
+        for name in ["llama", "llama_f32", "llama_int8"] {
+            refuses(&fixture.clone().env("FIXTURE", name), &[], &[UP, "not finite"]);
+        }
+    }
+}
+
+#[test]
 fn a_configuration_that_differs_from_the_spec_is_refused_with_every_difference() {
     let (dir, fixture) = copy();
     let mut config: Value = serde_json::from_slice(&original("config.json")).unwrap();
