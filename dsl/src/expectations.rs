@@ -126,6 +126,7 @@ impl List {
         self.is("causal attention", "is_causal", true);
         self.is("sliding window", "use_sliding_window", false);
         self.is("rope's share of a head", "partial_rotary_factor rope.partial_rotary_factor", 1);
+        self.absent("rope for each kind of layer", "rope.full_attention rope.sliding_attention");
         self.absent("unsupported setting", &FOREIGN_KEYS.join(" "));
         if model.fp8 {
             let block = "quantization_config.weight_block_size";
@@ -224,7 +225,9 @@ impl List {
         self.is("rope scaling", "rope.rope_type rope.type", kind).or("default");
         if let Some((factor, original)) = factor.zip(original) {
             self.is("rope's factor", "rope.factor", factor);
-            self.is("rope's original positions", "rope.original_max_position_embeddings", original);
+            // transformers prefers the outer key, where there is one.
+            let keys = "rope.original_max_position_embeddings original_max_position_embeddings";
+            self.is("rope's original positions", keys, original);
         }
     }
 

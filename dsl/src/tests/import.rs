@@ -78,6 +78,8 @@ fn a_setting_that_changes_the_mathematics_is_refused_by_name() {
         ("llama", "sliding_window", json!(4096), "`sliding_window`"),
         ("llama", "partial_rotary_factor", json!(0.5), "`partial_rotary_factor`"),
         ("llama", "rope_scaling", json!({ "type": "linear", "factor": 2 }), "\"linear\""),
+        ("llama", "original_max_position_embeddings", json!(17), "embeddings` is 17"),
+        ("qwen3", "rope_parameters", json!({ "full_attention": {} }), ".full_attention`"),
         ("llama", "quantization_config", json!({ "quant_method": "awq" }), "\"awq\""),
         ("llama", "quantization_config", json!({ "quant_method": "fp8" }), "weight_block_size"),
         ("llama", "hidden_size", json!("192"), "`hidden_size`"),
