@@ -36,9 +36,13 @@ const KINDS: [&str; 4] = ["llama_int8", "qwen3_f32", "qwen3_moe", "glm_fp8"];
 
 /// With one thread, so that all of a step runs on the caller's.
 fn backend(name: &str) -> Box<dyn Backend> {
+    on_threads(name, 1)
+}
+
+fn on_threads(name: &str, threads: usize) -> Box<dyn Backend> {
     let deployment = plimsoll_fixtures::cpu().into_iter().find(|found| found.name == name).unwrap();
     let Workers::Single(worker) = deployment.workers else { panic!("{name} is split") };
-    (worker.load)(&Weights::random(1), Some(1)).unwrap()
+    (worker.load)(&Weights::random(1), Some(threads)).unwrap()
 }
 
 fn table(sequence: u32) -> Vec<PageRef> {
@@ -149,4 +153,28 @@ fn a_step_with_an_index_out_of_range_is_refused() {
         assert!(backend.submit(&step).unwrap_err().0.contains("outside the backend's limits"));
     }
     assert!(backend.submit(&step(&[(0, 0, 201)])).is_err());
+}
+
+#[test]
+fn awkward_shapes_allocate_their_plan_and_give_the_same_bits_however_a_prompt_is_cut() {
+    let prompt = noise(0, 299);
+    let last = |threads: usize, cuts: &[u32]| {
+        let (mut backend, mut output) =
+            (on_threads("awkward_int8", threads), StepOutput::default());
+        let (capacity, allocated) = (backend.info().capacity, &backend.info().allocated[0]);
+        let budget = capacity.devices()[0];
+        assert_eq!(
+            [allocated.weights, allocated.pool, allocated.scratch],
+            [budget.weights.0, budget.pool(capacity.promise()).0, budget.scratch.0]
+        );
+        for cut in cuts.windows(2) {
+            let mut step = step(&[(0, cut[0], cut[1] - cut[0])]);
+            step.tokens = prompt[cut[0] as usize..cut[1] as usize].into();
+            backend.submit(&step).unwrap();
+            backend.complete(&mut output).unwrap();
+        }
+        assert!(output.bad_stamps == [false] && output.samples[0].token.is_some());
+        output.samples
+    };
+    assert_eq!(last(1, &[0, 299]), last(3, &[0, 1, 17, 255, 258, 298, 299]));
 }

@@ -28,7 +28,10 @@ pub fn alone(client: &Client) -> Vec<Value> {
 
 pub fn in_a_crowd(client: &Client) -> Vec<Value> {
     scope(|scope| {
-        let running: Vec<_> = requests("crowd").into_iter().map(|request| scope.spawn(move || client.complete(&request))).collect();
+        let running: Vec<_> = requests("crowd")
+            .into_iter()
+            .map(|request| scope.spawn(move || client.complete(&request)))
+            .collect();
         running.into_iter().map(|request| request.join().unwrap()).collect()
     })
 }
@@ -36,10 +39,16 @@ pub fn in_a_crowd(client: &Client) -> Vec<Value> {
 /// Scoring a prompt and its reply, which is all prefill, gives the bits that decoding gave.
 pub fn scoring_reproduces(client: &Client, answers: &[Value]) {
     for (request, answer) in requests("score").iter().zip(answers) {
-        let (prompt, reply) = (request["prompt"].as_array().unwrap(), answer["token_ids"].as_array().unwrap());
+        let (prompt, reply) =
+            (request["prompt"].as_array().unwrap(), answer["token_ids"].as_array().unwrap());
         let scored = client.complete(&json!({"prompt": ([&prompt[..], reply].concat()), "max_tokens": 0, "echo": true, "logprobs": 0}));
         let scores = &scored["logprobs"]["token_logprobs"].as_array().unwrap()[prompt.len()..];
-        assert_eq!(scores, answer["logprobs"]["token_logprobs"].as_array().unwrap(), "after {}", prompt.len());
+        assert_eq!(
+            scores,
+            answer["logprobs"]["token_logprobs"].as_array().unwrap(),
+            "after {}",
+            prompt.len()
+        );
     }
 }
 
@@ -71,7 +80,26 @@ fn a_pool_of_exactly_one_window_serves_a_full_window_and_no_more() {
         let prompt = noise(reply.into(), prompt);
         assert_eq!(tight.client.answer(&prompt, reply), roomy.client.answer(&prompt, reply));
     }
-    let (status, refusal) = tight.client.post("/v1/completions", &json!({"prompt": noise(1, 1_000), "max_tokens": 25}));
+    let (status, refusal) =
+        tight.client.post("/v1/completions", &json!({"prompt": noise(1, 1_000), "max_tokens": 25}));
     let message = refusal["error"]["message"].as_str().unwrap().replace(',', "");
-    assert!(status == 400 && ["1000", "25", "1024"].iter().all(|number| message.contains(number)), "{message}");
+    assert!(
+        status == 400 && ["1000", "25", "1024"].iter().all(|number| message.contains(number)),
+        "{message}"
+    );
+}
+
+#[test]
+fn the_least_steps_and_windows_and_the_largest_pages_change_no_bit() {
+    let roomy = Fixture::cpu("llama").serve(&[]);
+    for (name, prompt, reply) in [("llama_narrow", 250, 23), ("llama_shortest", 1, 1)] {
+        let (server, prompt) = (Fixture::cpu(name).serve(&[]), noise(3, prompt));
+        let expected = roomy.client.answer(&prompt, reply);
+        scope(|scope| {
+            for _ in 0..2 {
+                scope
+                    .spawn(|| assert_eq!(server.client.answer(&prompt, reply), expected, "{name}"));
+            }
+        });
+    }
 }
