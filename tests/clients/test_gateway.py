@@ -189,6 +189,12 @@ def test_each_prompt_of_a_list_is_handed_off(site: Site) -> None:
     assert site.supplied()[0] >= imported + 90 and site.supplied()[1] == recomputed
 
 
+def test_a_minimum_length_survives_prefills_limit_of_one_token(site: Site) -> None:
+    for path, body in [(TEXT, {"prompt": "a"}), (CHAT, {"messages": [{"role": "user", "content": "a"}]})]:
+        options: dict[str, Any] = {"min_tokens": 6, "ignore_eos": True, **body}
+        assert answer(site.gateway, path, **options) == answer(site.single, path, **options)
+
+
 @pytest.mark.parametrize("more", [{"n": 2, "temperature": 1, "seed": 1}, {"echo": True}])
 def test_what_cannot_be_handed_off_is_computed_by_decode(site: Site, more: dict[str, Any]) -> None:
     body = {"prompt": words(len(more) + 50, 40), "logprobs": 1} | more

@@ -141,6 +141,8 @@ REFUSED: list[tuple[str, dict[str, Any], str]] = [
     (CHAT, {"logit_bias": {"9999": 1}}, "logit_bias"),
     (CHAT, {"temprature": 0}, "temprature"),
     (CHAT, {"min_tokens": 1}, "min_tokens"),
+    (CHAT, {"min_tokens": 9, "ignore_eos": True, "max_tokens": 8}, "min_tokens"),
+    (CHAT, {"min_tokens": 9, "ignore_eos": True} | schema({"const": 1}), "min_tokens"),
     (CHAT, {"modalities": ["audio"]}, "modalities"),
     (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
     (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
@@ -175,7 +177,7 @@ def test_a_refusal_names_its_parameter(tiny: Server, path: str, fields: Any, par
 
 def test_values_that_ask_for_nothing_are_accepted(tiny: Server) -> None:
     idle = {"user": "u", "suffix": "", "best_of": 1, "stop": [], "unknown": None, "max_tokens": 24.0}
-    assert tokens(tiny, **idle) == tokens(tiny)
+    assert tokens(tiny, **idle) == tokens(tiny, min_tokens=24) == tokens(tiny)
 
 
 def test_a_100_mb_body_is_refused_before_it_is_sent(tiny: Server) -> None:

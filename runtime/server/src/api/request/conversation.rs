@@ -92,7 +92,7 @@ impl Conversation {
             let grammar = model.text.grammar(&shape, model.vocab);
             job.grammar = Some(grammar.map_err(|error| ApiError::of_text(error, param))?);
         }
-        job.within_reply_limit(model.window)
+        job.checked(model.window)
     }
 }
 

@@ -28,7 +28,7 @@ const INERT: [&str; 14] = [
 
 /// Options that are not implemented, with the JSON of a value that asks for nothing. Clients and
 /// gateways fill these in unasked.
-const NEUTRAL: [(&str, &str); 23] = [
+const NEUTRAL: [(&str, &str); 22] = [
     ("add_special_tokens", "false"),
     ("best_of", "1"),
     ("continue_final_message", "false"),
@@ -38,7 +38,6 @@ const NEUTRAL: [(&str, &str); 23] = [
     ("include_stop_str_in_output", "false"),
     ("length_penalty", "1"),
     ("length_penalty", "1.0"),
-    ("min_tokens", "0"),
     ("modalities", r#"["text"]"#),
     ("no_stop_trim", "false"),
     ("raw", "false"),

@@ -130,6 +130,22 @@ impl Job {
         self.prompts.iter().map(|prompt| prompt.ids.len()).sum()
     }
 
+    /// The checks that need the whole job.
+    fn checked(self, window: usize) -> Result<Job, ApiError> {
+        let options = &self.options;
+        let may_end_early = !options.stops.is_empty()
+            || !options.stop_tokens.is_empty()
+            || self.grammar.is_some()
+            || self.single_call;
+        let least = |prompt| if may_end_early { 0 } else { options.max_tokens(prompt, window) };
+        if self.prompts.iter().any(|prompt| least(prompt) < options.min_tokens) {
+            let complaint = "is supported only where nothing can end the reply sooner: \
+                             with `ignore_eos`, no stop, no grammar and enough `max_tokens`";
+            return Err(ApiError::invalid("min_tokens", complaint));
+        }
+        self.within_reply_limit(window)
+    }
+
     /// A reply that is not streamed is held whole, so its size needs a bound.
     fn within_reply_limit(self, window: usize) -> Result<Job, ApiError> {
         let Some(top) = self.options.logprobs.filter(|_| !self.options.stream) else {

@@ -26,6 +26,8 @@ pub(in crate::api) struct Options {
     pub asked_tokens: Option<u32>,
     /// The limit otherwise, which is lowered to fit.
     default_tokens: u32,
+    /// Never enforced, so it is refused unless the reply cannot be shorter.
+    pub min_tokens: u32,
     /// Its `seed` and `choice` are set for each sequence.
     pub sampling: Sampling,
     pub seed: Option<u64>,
@@ -63,11 +65,6 @@ impl Options {
         let older = fields.within("max_tokens", lengths.clone())?;
         let stops = stops(fields)?;
         let stop_tokens = stop_tokens(fields, model)?;
-        if stops.is_empty() && stop_tokens.is_empty() {
-            // Nothing can end the reply early, so any minimum is met.
-            fields.take::<u32>("min_tokens")?;
-        }
-
         let cache_salt: Option<String> = fields.take("cache_salt")?;
         if cache_salt.as_ref().is_some_and(|salt| salt.len() > limits::CACHE_SALT_BYTES) {
             let limit = limits::CACHE_SALT_BYTES;
@@ -79,6 +76,7 @@ impl Options {
             n: fields.within("n", 1..=limits::N)?.unwrap_or(1),
             asked_tokens: fields.within("max_completion_tokens", lengths)?.or(older),
             default_tokens: default_tokens.unwrap_or(u32::MAX),
+            min_tokens: fields.take("min_tokens")?.unwrap_or(0),
             sampling: sampling(fields, model, conventions)?,
             seed: fields.within("seed", seeds)?.map(|seed| seed as u64),
             stops,

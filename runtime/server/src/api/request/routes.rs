@@ -36,7 +36,7 @@ pub(in crate::api) fn completion(mut fields: Fields, model: &Model) -> Result<Jo
 
     let prompts = inputs.into_iter().map(|input| input.encode(surround, model));
     let job = Job::plain(Dialect::Completion, name, prompts.collect::<Result<_, _>>()?, options);
-    constrained(job, schema, model)?.within_reply_limit(model.window)
+    constrained(job, schema, model)?.checked(model.window)
 }
 
 /// `/v1/chat/completions`.
@@ -77,7 +77,7 @@ pub(in crate::api) fn workers_ai(
             fields.finish()?;
             let prompts = vec![Prompt::of_text(&prompt, true, model)?];
             let job = Job::plain(dialect(schema.is_some()), name, prompts, options);
-            return constrained(job, schema, model)?.within_reply_limit(model.window);
+            return constrained(job, schema, model)?.checked(model.window);
         }
         Some(prompt) => (Conversation::of_prompt(&prompt, &mut fields, model)?, "prompt"),
         None => (Conversation::read(&mut fields, model)?, "messages"),
