@@ -132,18 +132,18 @@ impl<'a> Source<'a> {
         let size = format.bytes() as usize;
         out.clear();
         for row in first..rows.min(first + TILE) {
+            let (start, (part, stored_row, _)) = (out.len(), self.locate(row, 0));
+            let (name, part) = &self.parts[part];
             if let Cut::Transposed { .. } = cut {
                 let lines = self.untransposed.chunks_exact(rows as usize * size);
                 lines.for_each(|line| out.extend(&line[row as usize * size..][..size]));
             } else {
-                let (part, row, _) = self.locate(row, 0);
-                self.parts[part].1.read(row, columns as usize, format, out);
+                part.read(stored_row, columns as usize, format, out);
             }
-        }
-        // The kernels would read e4m3's NaN as 480.
-        if format == Format::Fp8 && out.iter().fold(0, |most, byte| most.max(byte & 0x7f)) == 0x7f {
-            let name = self.parts[self.locate(first, 0).0].0.clone();
-            return Err(Error::Fp8 { name, problem: "holds NaN" });
+            // It need not show later: the indexer drops a NaN, and kernels read e4m3's as 480.
+            if !all_finite(format, &out[start..]) {
+                return Err(plimsoll_checkpoint::Error::NotFinite(name.clone()).into());
+            }
         }
         out.resize((TILE * columns) as usize * size, 0);
         Ok(())
@@ -182,6 +182,18 @@ impl<'a> Source<'a> {
         };
         (0..matrix.strips()).flat_map(of_strip).map_while(|scale| scale).collect()
     }
+}
+
+/// Whether no number in `row`, which is whole 8-byte words, is NaN or infinite.
+fn all_finite(format: Format, row: &[u8]) -> bool {
+    // Such a number has all of `bits` set, so adding the lowest of them carries into its sign.
+    let (bits, signs): (u64, u64) = match format {
+        Format::Fp8 => (0x7f7f_7f7f_7f7f_7f7f, 0x8080_8080_8080_8080),
+        Format::Bf16 => (0x7f80_7f80_7f80_7f80, 0x8000_8000_8000_8000),
+        Format::F32 | Format::U32 => (0x7f80_0000_7f80_0000, 0x8000_0000_8000_0000),
+    };
+    let carried = |word: &[u8; 8]| (u64::from_le_bytes(*word) & bits) + (signs - bits);
+    row.as_chunks().0.iter().fold(0, |all, word| all | carried(word)) & signs == 0
 }
 
 /// Writes 16 row-major rows of `SIZE`-byte numbers into their places in a strip. Each 16-byte
@@ -310,6 +322,27 @@ mod tests {
                     assert_eq!(found, wanted, "row {row} of {cut:?}, {order:?}, {format:?}");
                 }
             }
+        }
+    }
+
+    #[test]
+    fn a_number_that_is_not_finite_is_noticed_at_any_place_in_a_row() {
+        let holds = |format, number: &[u8], finite| {
+            (0..16).step_by(number.len()).all(|at| {
+                let mut row = [0; 16];
+                row[at..][..number.len()].copy_from_slice(number);
+                all_finite(format, &row) == finite
+            })
+        };
+        for byte in 0..=u8::MAX {
+            assert!(holds(Format::Fp8, &[byte], byte & 0x7f != 0x7f), "{byte:#x}");
+        }
+        for value in (0..=u16::MAX).map(bf16::from_bits) {
+            assert!(holds(Format::Bf16, &value.to_le_bytes(), value.is_finite()), "{value}");
+            assert!(
+                holds(Format::F32, &value.to_f32().to_le_bytes(), value.is_finite()),
+                "{value}"
+            );
         }
     }
 

@@ -89,6 +89,12 @@ fn a_weight_that_is_not_finite_is_refused_by_name() {
         for name in ["llama", "llama_f32", "llama_int8"] {
             refuses(&fixture.clone().env("FIXTURE", name), &[], &[UP, "not finite"]);
         }
+        #[cfg(feature = "gpu")]
+        refuses(
+            &Fixture::gpu("llama").env("PLIMSOLL_WEIGHTS", dir.path("")),
+            &[],
+            &[UP, "not finite"],
+        );
     }
 }
 
