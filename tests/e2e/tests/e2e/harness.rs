@@ -29,9 +29,14 @@ pub struct Fixture {
 impl Fixture {
     /// `deployment` is its checkpoint's name, perhaps followed by a variant's: `llama_f32`.
     pub fn new(binary: impl Into<PathBuf>, deployment: &str) -> Fixture {
-        let longest_first = ["glm_fp8", "glm_moe_dsa", "llama", "qwen2_yarn", "qwen2", "qwen3_moe", "qwen3"];
+        let longest_first =
+            ["glm_fp8", "glm_moe_dsa", "llama", "qwen2_yarn", "qwen2", "qwen3_moe", "qwen3"];
         let family = longest_first.into_iter().find(|family| deployment.starts_with(family));
-        let fixture = Fixture { binary: binary.into(), family: family.unwrap_or("smollm2-135m"), environment: Vec::new() };
+        let fixture = Fixture {
+            binary: binary.into(),
+            family: family.unwrap_or("smollm2-135m"),
+            environment: Vec::new(),
+        };
         match family {
             Some(family) => fixture.env("PLIMSOLL_WEIGHTS", tests_path("reference").join(family)),
             // SmolLM2 comes from the hub's cache.
@@ -48,7 +53,8 @@ impl Fixture {
     #[cfg(feature = "gpu")]
     pub fn gpu(deployment: &str) -> Fixture {
         let this = std::env::current_exe().unwrap();
-        Fixture::new(env!("CARGO_BIN_EXE_fixture-gpu"), deployment).env("LD_LIBRARY_PATH", this.parent().unwrap())
+        Fixture::new(env!("CARGO_BIN_EXE_fixture-gpu"), deployment)
+            .env("LD_LIBRARY_PATH", this.parent().unwrap())
     }
 
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Fixture {
@@ -108,7 +114,8 @@ impl Server {
         let mut python = Command::new("python3");
         python.arg(tests_path("acceptance").join(script)).arg(&self.client.url).args(arguments);
         let output = python.output().expect("python3 is needed");
-        let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        let printed =
+            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         assert!(output.status.success(), "{script} {arguments:?}:\n{printed}");
         print!("{printed}");
     }
@@ -121,7 +128,10 @@ impl Drop for Server {
         if std::thread::panicking() {
             let log = self.log();
             let lines: Vec<_> = log.lines().collect();
-            eprintln!("The server's log ends:\n{}", lines[lines.len().saturating_sub(12)..].join("\n"));
+            eprintln!(
+                "The server's log ends:\n{}",
+                lines[lines.len().saturating_sub(12)..].join("\n")
+            );
         }
     }
 }
@@ -136,7 +146,10 @@ pub struct Client {
 
 impl Client {
     pub fn new(url: &str) -> Client {
-        let config = ureq::Agent::config_builder().proxy(None).http_status_as_error(false).timeout_global(Some(PATIENCE));
+        let config = ureq::Agent::config_builder()
+            .proxy(None)
+            .http_status_as_error(false)
+            .timeout_global(Some(PATIENCE));
         Client { url: url.to_owned(), key: None, agent: config.build().into() }
     }
 
@@ -146,13 +159,16 @@ impl Client {
 
     /// The response, before its body is read.
     pub fn open(&self, method: &str, path: &str, body: &[u8]) -> ureq::http::Response<ureq::Body> {
-        let mut request = ureq::http::Request::builder().method(method).uri(format!("{}{path}", self.url));
+        let mut request =
+            ureq::http::Request::builder().method(method).uri(format!("{}{path}", self.url));
         if let Some(key) = &self.key {
             request = request.header("authorization", format!("Bearer {key}"));
         }
         match method {
             "GET" => self.agent.run(request.body(()).unwrap()),
-            _ => self.agent.run(request.header("content-type", "application/json").body(body).unwrap()),
+            _ => self
+                .agent
+                .run(request.header("content-type", "application/json").body(body).unwrap()),
         }
         .unwrap()
     }
@@ -172,7 +188,8 @@ impl Client {
 
     /// [`Client::post`], with no key, to a server that may die before it answers.
     pub fn try_post(&self, path: &str, body: &Value) -> Option<(u16, Value)> {
-        let request = self.agent.post(format!("{}{path}", self.url)).content_type("application/json");
+        let request =
+            self.agent.post(format!("{}{path}", self.url)).content_type("application/json");
         let mut response = request.send(body.to_string()).ok()?;
         let text = response.body_mut().read_to_string().ok()?;
         Some((response.status().as_u16(), serde_json::from_str(&text).expect(&text)))

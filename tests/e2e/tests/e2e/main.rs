@@ -13,8 +13,8 @@ mod invariance;
 mod operations;
 mod operator;
 mod parity;
-mod split;
 mod soak;
+mod split;
 mod start_up;
 mod tenants;
 
