@@ -98,21 +98,14 @@ impl Packed {
         });
     }
 
-    /// Multiplies `rows` rows by `panels`.
+    /// Multiplies the unit's rows, which `sides` starts at, by its panels.
     ///
     /// # Safety
     /// The panels exist. `sides` is valid for that many rows of the inputs and of the outputs, and
     /// nothing else uses those outputs meanwhile.
     #[inline]
-    pub unsafe fn multiply(
-        &self,
-        kernels: &Kernels,
-        scratch: Scratch,
-        sides: Sides,
-        rows: usize,
-        panels: Range<usize>,
-        ahead: Ahead,
-    ) {
+    pub unsafe fn multiply(&self, kernels: &Kernels, scratch: Scratch, sides: Sides, unit: &Unit) {
+        let (rows, panels, ahead) = (unit.rows.len(), &unit.panels, unit.ahead);
         let right = self.panels.at(panels.start, 0);
         let job = Product { sides, rows, inputs: self.inputs, right, panels: panels.len(), ahead };
         // SAFETY: the caller's contract; each kernel gets panels of its own format.

@@ -98,16 +98,7 @@ impl Op for Head {
             };
             let sides = sides(left.skip(unit.rows.start), out);
             // SAFETY: these rows of these columns are this item's.
-            unsafe {
-                self.matrix.multiply(
-                    pass.kernels,
-                    scratch,
-                    sides,
-                    unit.rows.len(),
-                    unit.panels,
-                    unit.ahead,
-                )
-            };
+            unsafe { self.matrix.multiply(pass.kernels, scratch, sides, &unit) };
         });
     }
 }

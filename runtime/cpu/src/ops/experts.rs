@@ -10,7 +10,7 @@ use super::linear::load_gated;
 use super::{Input, Op, best, index_of, ranked};
 use crate::loader::{Vector, row_cuts};
 use crate::memory::{Rows, Scratch};
-use crate::packed::{Packed, sides};
+use crate::packed::{Packed, Unit, sides};
 use crate::pass::Pass;
 use crate::{At, Error, Loader};
 
@@ -157,21 +157,11 @@ impl Grouped {
                     // SAFETY: a row of the step, which this job does not write.
                     to.copy_from_slice(unsafe { rows.read(row) });
                 }
-                let (sides, ahead) = (
-                    sides(Rows::over(left, words), Rows::over(sums, width)),
-                    next.ahead(next_panels.clone()),
-                );
+                let sides = sides(Rows::over(left, words), Rows::over(sums, width));
+                let ahead = next.ahead(next_panels.clone());
+                let unit = Unit { rows: 0..choices.len(), panels: panels.clone(), ahead };
                 // SAFETY: both sides were just taken, at these sizes.
-                unsafe {
-                    matrix.multiply(
-                        pass.kernels,
-                        scratch,
-                        sides,
-                        choices.len(),
-                        panels.clone(),
-                        ahead,
-                    )
-                };
+                unsafe { matrix.multiply(pass.kernels, scratch, sides, &unit) };
                 for (&choice, sums) in choices.iter().zip(sums.chunks_exact(width)) {
                     finish(choice as usize, panels.clone(), sums);
                 }

@@ -143,14 +143,7 @@ impl<const HEADS: usize, const RANK: usize, const NOPE: usize, const ROPE: usize
                     (pass.kernels.narrow)(&query.read(row)[..NOPE], to);
                 }
                 let sides = sides(Rows::over(left, words), Rows::over(sums, RANK + ROPE));
-                self.matrix.multiply(
-                    pass.kernels,
-                    scratch,
-                    sides,
-                    unit.rows.len(),
-                    unit.panels,
-                    unit.ahead,
-                );
+                self.matrix.multiply(pass.kernels, scratch, sides, &unit);
                 for (row, sums) in unit.rows.zip(sums.chunks_exact_mut(RANK + ROPE)) {
                     sums[RANK..].copy_from_slice(&query.read(row)[NOPE..]);
                     self.rotation.apply(pass, row, &mut sums[RANK..]);
@@ -202,14 +195,7 @@ impl<const HEADS: usize, const RANK: usize, const VALUE: usize> Op for Expand<HE
             let sides = sides(left, Rows::over(sums, VALUE));
             // SAFETY: these rows of this head are this item's, and `sums` was just taken.
             unsafe {
-                self.matrix.multiply(
-                    pass.kernels,
-                    scratch,
-                    sides,
-                    unit.rows.len(),
-                    unit.panels,
-                    unit.ahead,
-                );
+                self.matrix.multiply(pass.kernels, scratch, sides, &unit);
                 for (row, sums) in unit.rows.zip(sums.chunks_exact(VALUE)) {
                     (pass.kernels.narrow)(sums, out.write(row));
                 }

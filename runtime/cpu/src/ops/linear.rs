@@ -93,14 +93,7 @@ impl<const INPUTS: usize, const OUTPUTS: usize, const ACCUMULATE: bool> Op
             let sides = Sides { accumulate: ACCUMULATE, ..sides(left.skip(unit.rows.start), out) };
             // SAFETY: these rows of these columns are this item's.
             unsafe {
-                self.matrix.multiply(
-                    pass.kernels,
-                    scratch,
-                    sides,
-                    unit.rows.len(),
-                    unit.panels,
-                    unit.ahead,
-                );
+                self.matrix.multiply(pass.kernels, scratch, sides, &unit);
                 if let Some(bias) = &self.bias {
                     for row in 0..unit.rows.len() {
                         (pass.kernels.add_scaled)(out.write(row), &bias.values()[first..], 1.0);
@@ -144,14 +137,7 @@ impl<const INPUTS: usize, const WIDTH: usize> Op for SwiGlu<INPUTS, WIDTH> {
             let column = pass.kernels.precision.words(unit.panels.start / 2 * PANEL);
             // SAFETY: `sums` holds two panels a row, and these rows of these columns are this item's.
             unsafe {
-                self.matrix.multiply(
-                    pass.kernels,
-                    scratch,
-                    sides,
-                    unit.rows.len(),
-                    unit.panels,
-                    unit.ahead,
-                );
+                self.matrix.multiply(pass.kernels, scratch, sides, &unit);
                 (pass.kernels.swiglu)(sums, self.out.at(unit.rows.start, column), self.out.stride);
             }
         });

@@ -105,16 +105,7 @@ impl<const INPUTS: usize, const HEADS: usize, const KV_HEADS: usize, const DIM: 
             let head = unit.panels.start * PANEL / DIM;
             let sides = sides(left.skip(unit.rows.start), Rows::over(sums, DIM));
             // SAFETY: `sums` holds one head for each of the rows.
-            unsafe {
-                self.matrix.multiply(
-                    pass.kernels,
-                    scratch,
-                    sides,
-                    unit.rows.len(),
-                    unit.panels,
-                    unit.ahead,
-                )
-            };
+            unsafe { self.matrix.multiply(pass.kernels, scratch, sides, &unit) };
             for (row, sums) in unit.rows.zip(sums.as_chunks_mut().0) {
                 self.finish(pass, row, head, sums, words);
             }

@@ -8,7 +8,7 @@ use super::twins;
 use crate::kernels::Kernels;
 use crate::memory::{Region, Rows};
 use crate::pack::{self, Cut, Source};
-use crate::packed::{Packed, sides};
+use crate::packed::{Packed, Unit, sides};
 use crate::{Error, Precision, compact};
 
 const PANELS: usize = 3;
@@ -37,17 +37,9 @@ fn product(
     let (lane, mut out) =
         (Region::new("the self-test", need.lane)?, vec![f32::NAN; rows * OUTPUTS]);
     let sides = sides(Rows::over(left, left.len() / ROWS), Rows::over(&mut out, OUTPUTS));
+    let unit = Unit { rows: 0..rows, panels: 0..PANELS, ahead: matrix.ahead(0..1) };
     // SAFETY: both sides have these sizes, and the lane is this call's.
-    unsafe {
-        matrix.multiply(
-            kernels,
-            lane.part(0, need.lane),
-            sides,
-            rows,
-            0..PANELS,
-            matrix.ahead(0..1),
-        )
-    };
+    unsafe { matrix.multiply(kernels, lane.part(0, need.lane), sides, &unit) };
     Ok(out)
 }
 
