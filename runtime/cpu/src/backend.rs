@@ -301,6 +301,10 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn idle(&mut self) -> bool {
+        self.model.pool.touch_ahead()
+    }
+
     fn selftest(&mut self, depth: Depth) -> Result<Vec<Check>, Fault> {
         selftest::run(&self.machine.kernels, depth).map_err(|error| Fault(error.to_string()))
     }

@@ -125,6 +125,9 @@ impl Strip {
 
 /// The tokens in an extent. The pool's last extent may be shorter.
 const EXTENT: usize = 1_024;
+/// The unused extents that an idle pool makes resident, so that a prompt need not wait for that.
+const EXTENTS_AHEAD: usize = 5;
+const HUGE_PAGE: usize = 2 << 20;
 
 /// The rows of every plane. Planes are added until they fill a token's width.
 pub struct Pool {
@@ -134,8 +137,9 @@ pub struct Pool {
     /// The words of one token in all planes, and in those added so far.
     width: usize,
     used: usize,
-    /// For each extent, whether it has been made resident.
-    resident: Box<[bool]>,
+    /// The extents up to the last that has been used, and the huge pages made resident.
+    extents: usize,
+    resident: usize,
 }
 
 impl Pool {
@@ -145,8 +149,7 @@ impl Pool {
             return Err(Error::Plan("the page size"));
         }
         let rows = Arc::new(Region::huge("the KV pool", pages * page * token_bytes)?);
-        let resident = vec![false; (pages * page).div_ceil(EXTENT)].into();
-        Ok(Pool { rows, pages, page, width: token_bytes / 4, used: 0, resident })
+        Ok(Pool { rows, pages, page, width: token_bytes / 4, used: 0, extents: 0, resident: 0 })
     }
 
     pub fn plane(&mut self, strip: Strip, heads: usize) -> Result<Plane, Error> {
@@ -166,22 +169,35 @@ impl Pool {
         })
     }
 
-    /// Makes resident the extents of `pages` that are used for the first time. Left to the ops, all
-    /// threads would fault on the same huge page at once, and each would clear one.
+    /// Makes the pool resident up to the extents of `pages`; the engine uses low pages first. Left
+    /// to the ops, all threads would fault on the same huge page at once, and each would clear one.
     pub fn touch(&mut self, pages: &[PageRef], threads: &Threads) {
-        const HUGE_PAGE: usize = 2 << 20;
-        let size = EXTENT * self.width * 4;
-        for extent in pages.iter().map(|page| page.id as usize * self.page / EXTENT) {
-            if !std::mem::replace(&mut self.resident[extent], true) {
-                let bytes = extent * size..self.rows.bytes().min((extent + 1) * size);
-                threads.run(bytes.len().div_ceil(HUGE_PAGE), &|_, part| {
-                    let byte = self.rows.start().wrapping_add(bytes.start + part * HUGE_PAGE);
-                    // SAFETY: the byte is inside the pool, and no step is running. Adding zero is
-                    // a write to the kernel, and changes nothing.
-                    unsafe { AtomicU8::from_ptr(byte) }.fetch_add(black_box(0), Relaxed);
-                });
-            }
+        let extents = pages.iter().map(|page| page.id as usize * self.page / EXTENT + 1);
+        self.extents = extents.fold(self.extents, usize::max);
+        let missing = self.huge_pages(self.extents).saturating_sub(self.resident);
+        threads.run(missing, &|_, index| self.fault(self.resident + index));
+        self.resident += missing;
+    }
+
+    /// Makes one more huge page resident, unless enough are. Returns whether it did.
+    pub fn touch_ahead(&mut self) -> bool {
+        let is_wanted = self.resident < self.huge_pages(self.extents + EXTENTS_AHEAD);
+        if is_wanted {
+            self.fault(self.resident);
+            self.resident += 1;
         }
+        is_wanted
+    }
+
+    fn huge_pages(&self, extents: usize) -> usize {
+        (extents * EXTENT * self.width * 4).min(self.rows.bytes()).div_ceil(HUGE_PAGE)
+    }
+
+    fn fault(&self, huge_page: usize) {
+        let byte = self.rows.start().wrapping_add(huge_page * HUGE_PAGE);
+        // SAFETY: the byte is inside the pool, and no step is running. Adding zero is a write to
+        // the kernel, and changes nothing.
+        unsafe { AtomicU8::from_ptr(byte) }.fetch_add(black_box(0), Relaxed);
     }
 
     pub fn is_full(&self) -> bool {
@@ -328,6 +344,22 @@ mod tests {
             start + bytes
         });
         assert!(pool.is_full() && end == pool.rows.start().addr() + pool.rows.bytes());
+    }
+
+    #[test]
+    fn an_idle_pool_stays_a_few_extents_ahead_of_its_use_and_no_more() {
+        const LARGE: Capacity = Fits::<
+            Window<16, 16, 1, 10_000>,
+            proof::Pool<7_120, 16>,
+            Device<999, 0, 1, 0, 0>,
+        >::PROOF;
+        // Seven extents, of one huge page each.
+        let mut pool = Pool::new(&LARGE, HUGE_PAGE / EXTENT).unwrap();
+        let mut idle_after = |id| {
+            pool.touch(&[PageRef { id, generation: 0 }], &Threads::new(Some(2)).unwrap());
+            (0..).take_while(|_| pool.touch_ahead()).count()
+        };
+        assert_eq!([63, 0, 64, 446].map(&mut idle_after), [EXTENTS_AHEAD, 0, 1, 0]);
     }
 
     #[test]

@@ -49,6 +49,12 @@ pub trait Backend: Send {
     /// as new.
     fn selftest(&mut self, depth: Depth) -> Result<Vec<Check>, Fault>;
 
+    /// Does a moment of work that will spare a later step, while no step is waiting. Returns
+    /// whether there may be more.
+    fn idle(&mut self) -> bool {
+        false
+    }
+
     /// Measures what the device can do at best, if this backend knows how.
     fn measure_peak(&mut self) -> Option<Peak> {
         None

@@ -156,6 +156,9 @@ impl Driver {
             scheduler.audit().map_err(Health::Quarantined)?;
             (self.audited, self.next_audit) = (scheduler.stats.steps, now + AUDIT_INTERVAL);
         }
+        if self.backend.idle() {
+            return Ok(Next::Now);
+        }
         let audit = (self.audited != scheduler.stats.steps).then_some(self.next_audit);
         Ok(Next::Wait(scheduler.next_deadline().into_iter().chain(audit).min()))
     }
