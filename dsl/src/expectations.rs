@@ -32,14 +32,19 @@ pub(crate) struct Expectation {
     pub keys: Vec<String>,
     pub any_of: Vec<Value>,
     pub default: Option<Value>,
+    /// The key that transformers reads in their place, if none is present.
+    pub fallback: Option<&'static str>,
 }
 
 /// What `model` implies of `config.json`, and which tensors may go unread, as JSON.
 pub fn expectations(model: &Model) -> String {
-    let entry = |Expectation { what, keys, any_of, default }| {
+    let entry = |Expectation { what, keys, any_of, default, fallback }| {
         let mut entry = json!({ "what": what, "keys": keys, "any_of": any_of });
         if let Some(default) = default {
             entry["default"] = default;
+        }
+        if let Some(fallback) = fallback {
+            entry["fallback"] = json!(fallback);
         }
         entry
     };
@@ -86,7 +91,7 @@ impl List {
             None => vec![key.into()],
         };
         let keys = keys.split(' ').flat_map(spellings).collect();
-        self.0.push_mut(Expectation { what, keys, any_of, default: None })
+        self.0.push_mut(Expectation { what, keys, any_of, default: None, fallback: None })
     }
 
     fn is(&mut self, what: &'static str, keys: &str, value: impl Into<Value>) -> &mut Expectation {
@@ -227,7 +232,8 @@ impl List {
             self.is("rope's factor", "rope.factor", factor);
             // transformers prefers the outer key, where there is one.
             let keys = "rope.original_max_position_embeddings original_max_position_embeddings";
-            self.is("rope's original positions", keys, original);
+            self.is("rope's original positions", keys, original).fallback =
+                Some("max_position_embeddings");
         }
     }
 

@@ -95,10 +95,16 @@ impl<'a> Field<'a> {
             Dimension::Percent if !is_exact => self.must_be("a multiple of 0.01%"),
             // A fraction of a binary unit is seldom a whole number of bytes.
             Dimension::Bytes if unit.scale > 1 => Some((unit.dimension, amount)),
-            _ if !is_exact || (has_point && unit.scale == 1) => self.report.fail(
-                self.error(Kind::Number, format!("`{}` must be a whole number", self.key))
-                    .help("group thousands with `_`, as in `8_192`"),
-            ),
+            _ if !is_exact || (has_point && unit.scale == 1) => {
+                let error =
+                    self.error(Kind::Number, format!("`{}` must be a whole number", self.key));
+                self.report.fail(error.help(match unit.dimension {
+                    Dimension::Windows => {
+                        format!("write `{} windows`", amount.saturating_add((!is_exact).into()))
+                    }
+                    _ => "group thousands with `_`, as in `8_192`".into(),
+                }))
+            }
             _ => Some((unit.dimension, amount)),
         }
     }

@@ -142,7 +142,7 @@ fn ranges(mut layers: &[usize]) -> String {
 
 /// One line for each key that would stop the checkpoint from loading.
 fn unmet(expectation: &Expectation, config: &Config) -> Vec<String> {
-    let Expectation { what, keys, any_of, default } = expectation;
+    let Expectation { what, keys, any_of, default, .. } = expectation;
     let mut found: Vec<_> = keys.iter().filter_map(|key| Some((key, config.get(key)?))).collect();
     if found.is_empty() {
         found.extend(keys.first().zip(default.as_ref()));

@@ -15,6 +15,7 @@ const MISTAKES: &[(&str, &str, Kind, &str)] = &[
     ("8_192 tokens", "8,192 tokens", Kind::Number, "`8_192`"),
     ("8_192 tokens", "8 192 tokens", Kind::Number, "a space"),
     ("8_192 tokens", "8.000 tokens", Kind::Number, "whole number"),
+    ("65_536 tokens", "1.5 windows", Kind::Number, "write `2 windows`"),
     ("1_536", "1,536", Kind::Number, "a comma"),
     ("4 GB", "4,5 GB", Kind::Number, "fraction with `.`"),
     ("8_192 tokens", "-1 tokens", Kind::Number, "negative"),

@@ -30,6 +30,8 @@ struct Setting {
     any_of: Vec<Value>,
     /// What transformers assumes when no key is present.
     default: Option<Value>,
+    /// Or the key that it reads in their place.
+    fallback: Option<String>,
 }
 
 impl Expectations {
@@ -77,12 +79,14 @@ impl Setting {
         let wanted = if wanted.is_empty() { "none" } else { &wanted };
         let report = |found| format!("{}: the spec has {wanted}, but {CONFIG} {found}", self.what);
 
-        let present: Vec<_> = (self.keys.iter())
-            .filter_map(|key| {
-                Some((key, key.split('.').try_fold(config, |at, part| at.get(part))?))
-            })
-            .filter(|(_, value)| !value.is_null())
-            .collect();
+        let find = |key: &String| {
+            let value = key.split('.').try_fold(config, |at, part| at.get(part))?;
+            (!value.is_null()).then(|| (key.clone(), value))
+        };
+        let mut present: Vec<_> = self.keys.iter().filter_map(find).collect();
+        if present.is_empty() {
+            present.extend(self.fallback.as_ref().and_then(find));
+        }
         match &self.default {
             Some(default) if present.is_empty() && !agrees(default) => {
                 vec![report(format!("has no {}, which means {default}", self.keys.join(" or ")))]

@@ -1,4 +1,4 @@
-//! The process's own limits.
+//! The process's own limits and signals.
 #![allow(unsafe_code)]
 
 /// Keeps memory, which holds prompts, out of core dumps and away from the user's other processes.
@@ -24,4 +24,10 @@ pub fn allow_open_files(wanted: u64) -> u64 {
     // SAFETY: as above.
     let is_raised = unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &raised) } == 0;
     if is_raised { raised.rlim_cur } else { limit.rlim_cur }
+}
+
+/// Keeps SIGHUP from ending the process until something listens for it.
+pub fn ignore_hangups() {
+    // SAFETY: ignoring a signal runs no handler.
+    unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
 }

@@ -104,6 +104,8 @@ pub struct Args {
 
 pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     let began = Instant::now();
+    // Keys may rotate during a long load. The first look at them afterwards finds the change.
+    process::ignore_hangups();
     logging::start(args.log_level, args.log_format);
     let options = args.load_options()?;
     args.check(deployment, &options)?;

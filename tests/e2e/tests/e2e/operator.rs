@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
+use std::process::Child;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -68,9 +69,13 @@ pub fn metric(server: &Server, name: &str, label: &str) -> f64 {
 }
 
 pub fn signal(server: &Server, signal: i32) {
+    signal_process(&server.child, signal);
+}
+
+pub fn signal_process(child: &Child, signal: i32) {
     #[allow(unsafe_code)]
     // SAFETY: it takes two integers, and the process is our child, not yet waited for.
-    let outcome = unsafe { libc::kill(server.child.id() as i32, signal) };
+    let outcome = unsafe { libc::kill(child.id() as i32, signal) };
     assert_eq!(outcome, 0);
 }
 

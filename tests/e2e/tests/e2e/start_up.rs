@@ -1,14 +1,16 @@
 //! What stops a server from starting, and the binary's other commands.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::num::NonZero;
+use std::process::{Command, Stdio};
 
 use plimsoll::embed::{Chat, Event, Request, Tenant};
 use serde_json::{Value, json};
 
 use crate::harness::{Fixture, tests_path};
-use crate::operator::Folder;
+use crate::operator::{Folder, signal_process};
 
 #[track_caller]
 fn refuses(fixture: &Fixture, arguments: &[&str], words: &[&str]) {
@@ -105,9 +107,37 @@ fn a_configuration_that_differs_from_the_spec_is_refused_with_every_difference()
     (config["rope_theta"], config["rms_norm_eps"]) = (json!(10_000), json!(0.5));
     dir.replace("config.json", config.to_string());
     refuses(&fixture, &[], &["rope_theta = 10000", "500000", "rms_norm_eps = 0.5"]);
+    // transformers then takes the trained positions for the original ones.
+    config["rope_scaling"]["original_max_position_embeddings"].take();
+    dir.replace("config.json", config.to_string());
+    refuses(
+        &fixture,
+        &[],
+        &["original positions: the spec has 128", "has max_position_embeddings"],
+    );
     dir.replace("config.json", original("config.json"));
     fs::remove_file(dir.path("tokenizer.json")).unwrap();
     refuses(&fixture, &[], &["tokenizer.json"]);
+}
+
+#[test]
+fn a_sighup_while_it_starts_does_not_end_the_server() {
+    let dir = Folder::new();
+    let template = dir.path("template");
+    assert!(Command::new("mkfifo").arg(&template).status().unwrap().success());
+    let mut command = Fixture::cpu("llama").command();
+    command.args(["serve", "--listen", "127.0.0.1:0", "--chat-template", &template]);
+    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+    // The server waits at this pipe until it is closed.
+    let mut pipe = fs::File::create(&template).unwrap();
+    signal_process(&child, libc::SIGHUP);
+    _ = pipe.write_all(b"{{ messages[0].content }}");
+    drop(pipe);
+    let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
+    let listened = log.any(|line| line.unwrap().contains("listening on"));
+    _ = child.kill();
+    let status = child.wait().unwrap();
+    assert!(listened, "{status}");
 }
 
 #[test]
