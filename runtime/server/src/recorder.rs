@@ -66,9 +66,10 @@ impl Recorder {
         })
     }
 
-    /// Counts prompt tokens that came from the prefix cache.
-    pub fn cached(&mut self, tokens: usize) {
-        self.cached_tokens += tokens as u64;
+    /// Takes the counts that the client is told. The engine may have run on past a stop string.
+    pub fn usage(&mut self, cached_tokens: usize, completion_tokens: usize) {
+        self.cached_tokens = cached_tokens as u64;
+        self.completion_tokens = completion_tokens as u64;
     }
 
     /// Counts a generated token. It does no I/O, so the engine's thread may call it.

@@ -222,6 +222,23 @@ fn the_audit_log_says_who_was_served_and_follows_a_rotation_in_the_sandbox() {
 }
 
 #[test]
+fn the_audit_log_counts_the_tokens_that_the_client_is_told_of_after_a_stop_string() {
+    let dir = Folder::new();
+    let audit = dir.path("log/audit");
+    let server = Fixture::cpu("llama").serve(&["--audit-log", &audit]);
+    let mut body = json!({"prompt": "a", "max_tokens": 200, "temperature": 0, "ignore_eos": true});
+    let text = server.client.complete(&body)["text"].take();
+    body["stop"] = json!(text.as_str().unwrap().chars().find(char::is_ascii_graphic).unwrap());
+    body["n"] = json!(8);
+    for _ in 0..8 {
+        let (_, reply) = server.client.post("/v1/completions", &body);
+        let record = json_lines(&fs::read_to_string(&audit).unwrap()).pop().unwrap();
+        assert_eq!(record["outcome"], "stop");
+        assert_eq!(record["completion_tokens"], reply["usage"]["completion_tokens"]);
+    }
+}
+
+#[test]
 fn a_full_audit_log_stops_requests_unless_told_otherwise() {
     for (action, expected) in [("refuse", 503), ("continue", 200)] {
         let server =

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use plimsoll_engine::{Event, Sink};
 use tokio::sync::Notify;
 
+use super::Usage;
 use crate::api::limits;
 use crate::state::{Outcome, Recorder};
 
@@ -85,10 +86,10 @@ impl Inbox {
     }
 
     /// Records the request's end. That may write a file, so the engine's lock is not held.
-    pub fn finish(&self, outcome: Outcome, cached_tokens: usize) {
+    pub fn finish(&self, outcome: Outcome, usage: Usage) {
         let recorder = self.0.mail().recorder.take();
         if let Some(mut recorder) = recorder {
-            recorder.cached(cached_tokens);
+            recorder.usage(usage.cached, usage.completion);
             recorder.finish(outcome);
         }
     }

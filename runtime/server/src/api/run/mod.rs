@@ -56,7 +56,7 @@ pub(super) fn start(state: &State, caller: &Caller, job: &Job) -> Result<Run, Ap
     };
     let inbox = Inbox::new(recorder, pace);
     let submitted = submit(state, caller, job, job.options.kv_transfer_params.as_ref(), &inbox);
-    let (submitted, offer) = submitted.inspect_err(|_| inbox.finish(Outcome::Rejected, 0))?;
+    let (submitted, offer) = submitted.inspect_err(|_| inbox.finish(Outcome::Rejected, usage))?;
 
     let tokenizer = &state.text.tokenizer;
     let choices: Vec<_> =
@@ -151,7 +151,7 @@ impl Run {
             self.events.clear();
         } else if self.is_finished() {
             let cut = self.choices.iter().any(|choice| choice.reason == Some(Reason::Length));
-            self.inbox.finish(if cut { Outcome::Length } else { Outcome::Stop }, self.usage.cached);
+            self.inbox.finish(if cut { Outcome::Length } else { Outcome::Stop }, self.usage);
         }
         Some(applied.map(|()| index))
     }
@@ -186,7 +186,7 @@ impl Run {
                     Ok(Finish::StopToken | Finish::Complete) => choice.end(Reason::Stop, tokenizer),
                     Ok(Finish::Cancelled) => return Err(fell_behind()),
                     Err(failure) => {
-                        self.inbox.finish(Outcome::Failed, self.usage.cached);
+                        self.inbox.finish(Outcome::Failed, self.usage);
                         return Err(failure.into());
                     }
                 }
