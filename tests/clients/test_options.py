@@ -175,6 +175,13 @@ def test_a_refusal_names_its_parameter(tiny: Server, path: str, fields: Any, par
     assert (reply.status, reply.json()["error"]["param"]) == (400, param)
 
 
+def test_an_echo_too_large_to_hold_is_refused(smollm2: Server) -> None:
+    reply = smollm2.post(TEXT, prompt=[[7] * 4_097] * 2, n=128, echo=True, max_tokens=0)
+    error = reply.json()["error"]
+    assert (reply.status, error["param"]) == (400, "echo")
+    assert "1048832" in error["message"]
+
+
 def test_values_that_ask_for_nothing_are_accepted(tiny: Server) -> None:
     idle = {"user": "u", "suffix": "", "best_of": 1, "stop": [], "unknown": None, "max_tokens": 24.0}
     assert tokens(tiny, **idle) == tokens(tiny, min_tokens=24) == tokens(tiny)

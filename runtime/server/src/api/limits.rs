@@ -26,7 +26,8 @@ pub fn json_values(window: usize) -> usize {
     (1 << 18).max(4 * window)
 }
 
-/// The log-probabilities that a reply which is not streamed may hold. One choice always fits.
-pub fn logprobs(window: usize) -> usize {
+/// The log-probabilities, or the echoed tokens, that a reply which is not streamed may hold. One
+/// choice always fits.
+pub fn reply_entries(window: usize) -> usize {
     (1 << 20).max((plimsoll_engine::step::MAX_TOP + 1) * window)
 }

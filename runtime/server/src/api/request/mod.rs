@@ -148,21 +148,27 @@ impl Job {
 
     /// A reply that is not streamed is held whole, so its size needs a bound.
     fn within_reply_limit(self, window: usize) -> Result<Job, ApiError> {
-        let Some(top) = self.options.logprobs.filter(|_| !self.options.stream) else {
+        if self.options.stream {
             return Ok(self);
+        }
+        let limit = limits::reply_entries(window);
+        let over = |param, asked: usize, what| {
+            let complaint = format!(
+                "could need {asked} {what}, over the limit of {limit}: stream, or ask for fewer"
+            );
+            Err(ApiError::invalid(param, complaint))
         };
+        let prompts: usize = self.choices().map(|(prompt, ..)| window.min(prompt.ids.len())).sum();
+        if self.options.echo && prompts > limit {
+            return over("echo", prompts, "tokens");
+        }
+        let Some(top) = self.options.logprobs else { return Ok(self) };
         let positions = |prompt: &Prompt| {
             let scored = if self.options.echo { prompt.ids.len() } else { 0 };
             window.min(scored + self.options.max_tokens(prompt, window) as usize)
         };
         let positions: usize = self.choices().map(|(prompt, ..)| positions(prompt)).sum();
-        let (asked, limit) = (positions * (usize::from(top) + 1), limits::logprobs(window));
-        if asked > limit {
-            let complaint = format!(
-                "could need {asked} entries, over the limit of {limit}: stream, or ask for fewer"
-            );
-            return Err(ApiError::invalid("logprobs", complaint));
-        }
-        Ok(self)
+        let entries = positions * (usize::from(top) + 1);
+        if entries > limit { over("logprobs", entries, "entries") } else { Ok(self) }
     }
 }

@@ -50,7 +50,8 @@ pub(super) async fn respond(
     }
 
     let parts: Vec<Part> = (0..run.choice_count()).map(|index| run.take(index)).collect();
-    let (is_large, usage) = (reply.job.options.logprobs.is_some(), run.usage);
+    let options = &reply.job.options;
+    let (is_large, usage) = (options.logprobs.is_some() || options.echo, run.usage);
     let handoff = run.offer.take().map(crate::split::params);
     let write = move || whole(&reply, &parts, usage).with_some("kv_transfer_params", handoff).end();
     let body = match is_large {
