@@ -24,7 +24,8 @@ DEVICES = {"cpu": "cpu(memory = 2 GiB)", "gpu": "h100"}
 def draw(family: str, variant: int) -> Path:
     """Writes a checkpoint, its expected answers and its imported spec."""
     folder = CRATE / f"{family}_{variant}"
-    make_reference.make_tiny(argparse.Namespace(family=family, out_dir=folder, seed=variant, variant=variant))
+    options = argparse.Namespace(family=family, out_dir=folder, seed=variant, prompt_seed=None, variant=variant)
+    make_reference.make_tiny(options)
     spec = subprocess.check_output([TARGET / "debug" / "plimsoll", "import", folder, "--name", "model"])
     (folder / "model.plim").write_bytes(spec)
     return folder
