@@ -12,6 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import transformers
+
 import make_reference
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "clients"))
@@ -68,6 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("variants", type=int, nargs="+", help="any numbers above 0: each selects dimensions")
     variants = parser.parse_args().variants
+    transformers.logging.set_verbosity_error()
     folders = [draw(family, variant) for variant in variants for family in make_reference.FAMILIES]
     deployments = {name: folder for folder in folders for name in deploy(folder)}
     binary, failed = build(deployments), 0

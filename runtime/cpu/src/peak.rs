@@ -1,7 +1,7 @@
 //! What these threads can do at best: the limits that `bench` sets its speeds beside.
 
 use std::hint::black_box;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use plimsoll_capacity::cpu::{LINE, PANEL, TILE_ROWS};
 use plimsoll_engine::backend::Peak;
@@ -12,14 +12,21 @@ use crate::memory::{Region, Rows};
 use crate::packed::sides;
 use crate::pass::Machine;
 
-/// The best rate of several tries at `amount` of work.
-fn best_rate(amount: usize, work: impl Fn()) -> f64 {
-    let rate = |_| {
+/// How long each limit is tried for. On a shared host, a short trial can fall wholly within a
+/// neighbour's burst, and give a limit that the engine then exceeds.
+const TRIAL: Duration = Duration::from_secs(2);
+
+/// The best rate of as many tries at `amount` of work as start within `time`.
+fn best_rate(amount: usize, time: Duration, work: impl Fn()) -> f64 {
+    let (began, mut best) = (Instant::now(), 0f64);
+    loop {
         let start = Instant::now();
         work();
-        amount as f64 / start.elapsed().as_secs_f64()
-    };
-    (0..8).map(rate).fold(0.0, f64::max)
+        best = best.max(amount as f64 / start.elapsed().as_secs_f64());
+        if began.elapsed() >= time {
+            return best;
+        }
+    }
 }
 
 /// `filled` is how many bytes of `weights` hold any.
@@ -36,8 +43,9 @@ fn bandwidth(machine: &Machine, weights: &Region, filled: usize) -> f64 {
     let parts = 8 * machine.threads.count();
     let size = filled / parts / LINE * LINE;
     let rows = Rows { start: weights.start(), stride: size, width: size };
+    let distances = [0, 4 << 10, 16 << 10, 64 << 10];
     let rate = |distance: usize| {
-        best_rate(parts * size, || {
+        best_rate(parts * size, TRIAL / distances.len() as u32, || {
             machine.threads.run(parts, &|_, part| {
                 let mut sum = 0;
                 for offset in (0..size).step_by(LINE) {
@@ -49,7 +57,7 @@ fn bandwidth(machine: &Machine, weights: &Region, filled: usize) -> f64 {
             });
         })
     };
-    [0, 4 << 10, 16 << 10, 64 << 10].map(rate).into_iter().fold(0.0, f64::max)
+    distances.map(rate).into_iter().fold(0.0, f64::max)
 }
 
 /// Full tiles on operands that stay in the first-level cache.
@@ -62,7 +70,7 @@ fn arithmetic(machine: &Machine) -> f64 {
 
     let (kernels, threads) = (&machine.kernels, machine.threads.count());
     let inputs = DEPTH * 4 / kernels.precision.bytes();
-    best_rate(threads * REPEATS * 2 * ROWS * inputs * 2 * PANEL, || {
+    best_rate(threads * REPEATS * 2 * ROWS * inputs * 2 * PANEL, TRIAL, || {
         machine.threads.run(threads, &|_, _| {
             let (mut left, mut out) = ([0; ROWS * DEPTH], [0.0; ROWS * 2 * PANEL]);
             let panels = Panels([0; 2 * PANEL * DEPTH]);

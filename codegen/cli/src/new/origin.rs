@@ -88,8 +88,12 @@ impl Origin {
                 for entry in fs::read_dir(folder)? {
                     let (entry, suffix) = (entry?, format!("-{VERSION}"));
                     let name = entry.file_name().to_string_lossy().into_owned();
-                    let library =
-                        |name: &&str| name.starts_with("plimsoll") && *name != "plimsoll-cli";
+                    // Cargo packs the test crates too, and warns of a patch that nothing uses.
+                    let is_test = fs::read_to_string(entry.path().join("Cargo.toml"))
+                        .is_ok_and(|manifest| manifest.contains("\npublish = false"));
+                    let library = |name: &&str| {
+                        name.starts_with("plimsoll") && *name != "plimsoll-cli" && !is_test
+                    };
                     if let Some(name) = name.strip_suffix(&suffix).filter(library) {
                         patches.push(format!("{name} = {}", path_source(&entry.path())?));
                     }

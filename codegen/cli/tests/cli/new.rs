@@ -55,12 +55,16 @@ fn plimsoll_can_come_from_git_or_from_unpacked_packages() {
     let git = r#"{ git = "ssh://git@example.org/ai/plimsoll.git", rev = "abc123" }"#;
     assert!(shell.read("a/Cargo.toml").contains(git));
     let version = env!("CARGO_PKG_VERSION");
-    shell.ok(&format!("mkdir -p p/plimsoll-{version} p/plimsoll-dsl-{version}"));
+    shell.ok(&format!(
+        "mkdir -p p/plimsoll-{version} p/plimsoll-dsl-{version} p/plimsoll-e2e-{version}"
+    ));
+    shell.write(&format!("p/plimsoll-e2e-{version}/Cargo.toml"), "[package]\npublish = false\n");
     shell.write(&format!("p/plimsoll-{version}/Cargo.toml"), "");
     shell.ok(&format!("plimsoll new b {SMALL} --plimsoll p"));
     let manifest = shell.read("b/Cargo.toml");
     assert!(manifest.contains("[patch.crates-io]\nplimsoll = { path"), "{manifest}");
     assert!(manifest.contains("\nplimsoll-dsl = { path"), "{manifest}");
+    assert!(!manifest.contains("plimsoll-e2e"), "{manifest}");
 }
 
 #[test]
