@@ -56,6 +56,10 @@ def seconds(server: Server, path: str, request: dict[str, Any]) -> float:
 
 def extra_kilobytes(server: Server, work: Callable[[], object]) -> int:
     """How far resident memory rises while `work` runs."""
+    # An idle engine first makes part of its pool resident, which is no request's cost.
+    resident = 0
+    while resident != (resident := server.kilobytes("VmRSS")):
+        time.sleep(0.5)
     Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # forgets the peak so far
     before = server.kilobytes("VmHWM")
     work()
