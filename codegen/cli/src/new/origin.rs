@@ -92,7 +92,8 @@ impl Origin {
                     let is_test = fs::read_to_string(entry.path().join("Cargo.toml"))
                         .is_ok_and(|manifest| manifest.contains("\npublish = false"));
                     let library = |name: &&str| {
-                        name.starts_with("plimsoll") && *name != "plimsoll-cli" && !is_test
+                        let is_tool = ["plimsoll-cli", "plimsoll-fixtures"].contains(name);
+                        name.starts_with("plimsoll") && !is_tool && !is_test
                     };
                     if let Some(name) = name.strip_suffix(&suffix).filter(library) {
                         patches.push(format!("{name} = {}", path_source(&entry.path())?));
