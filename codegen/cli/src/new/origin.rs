@@ -8,6 +8,14 @@ use anyhow::{Context, Result};
 /// Where this command's source lay when it was built.
 const BUILT_IN: &str = env!("CARGO_MANIFEST_DIR");
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// Packages that a model crate does not depend on. Cargo warns of a patch that nothing uses.
+const UNUSED: &[&str] = &[
+    "plimsoll-cli",
+    "plimsoll-compile-fail",
+    "plimsoll-e2e",
+    "plimsoll-faults",
+    "plimsoll-fixtures",
+];
 
 pub enum Origin {
     Git {
@@ -88,13 +96,8 @@ impl Origin {
                 for entry in fs::read_dir(folder)? {
                     let (entry, suffix) = (entry?, format!("-{VERSION}"));
                     let name = entry.file_name().to_string_lossy().into_owned();
-                    // Cargo packs the test crates too, and warns of a patch that nothing uses.
-                    let is_test = fs::read_to_string(entry.path().join("Cargo.toml"))
-                        .is_ok_and(|manifest| manifest.contains("\npublish = false"));
-                    let library = |name: &&str| {
-                        let is_tool = ["plimsoll-cli", "plimsoll-fixtures"].contains(name);
-                        name.starts_with("plimsoll") && !is_tool && !is_test
-                    };
+                    let library =
+                        |name: &&str| name.starts_with("plimsoll") && !UNUSED.contains(name);
                     if let Some(name) = name.strip_suffix(&suffix).filter(library) {
                         patches.push(format!("{name} = {}", path_source(&entry.path())?));
                     }

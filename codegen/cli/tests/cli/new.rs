@@ -58,7 +58,6 @@ fn plimsoll_can_come_from_git_or_from_unpacked_packages() {
     shell.ok(&format!(
         "mkdir -p p/plimsoll-{version} p/plimsoll-dsl-{version} p/plimsoll-e2e-{version}"
     ));
-    shell.write(&format!("p/plimsoll-e2e-{version}/Cargo.toml"), "[package]\npublish = false\n");
     shell.write(&format!("p/plimsoll-{version}/Cargo.toml"), "");
     shell.ok(&format!("plimsoll new b {SMALL} --plimsoll p"));
     let manifest = shell.read("b/Cargo.toml");
