@@ -5,6 +5,7 @@
 //! The host waits once a step, for its results.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use plimsoll_capacity::Capacity;
 use plimsoll_checkpoint::Weights;
@@ -18,6 +19,7 @@ use crate::device::{self, Counts, Device};
 use crate::driver::{self, Event, Pinned};
 use crate::encode::{Encoded, decode, encode};
 use crate::pages::{self, Pool};
+use crate::switches::Switches;
 use crate::{Error, selftest, upload};
 
 /// The host's side of one step. From submission until `done`, the devices own its buffers.
@@ -71,7 +73,7 @@ fn info(program: &Program, devices: &[Device], capacity: Capacity) -> BackendInf
     BackendInfo {
         capacity,
         processor: format!("cuda/sm_{}", program.arch),
-        description: names.join(", "),
+        description: names.join(", ") + &devices[0].gpu.switches.remark(),
         vocab: program.vocab,
         limits: StepLimits {
             rows: program.chunk as usize,
@@ -102,11 +104,12 @@ impl Cuda {
         threads: Option<usize>,
     ) -> Result<Cuda, Error> {
         check_proof(&program, &capacity)?;
+        let (switches, began) = (Switches::from_env()?, Instant::now());
         let (needed, found) = (program.stages.len(), driver::start()?);
         if found < needed {
             return Err(Error::TooFewDevices { device: program.device_name, needed, found });
         }
-        let inspect = |stage| device::inspect(&program, stage, &capacity);
+        let inspect = |stage| device::inspect(&program, stage, &capacity, switches);
         let gpus = (0..needed).map(inspect).collect::<Result<Vec<_>, _>>()?;
         // Activations go to the next device, and chosen tokens from the last to the first.
         for (gpu, next) in
@@ -114,9 +117,19 @@ impl Cuda {
         {
             gpu.befriend(next).and(next.befriend(gpu))?;
         }
+        let opened = Instant::now();
         let prepare = |(stage, gpu)| Device::new(gpu, &program, stage, cubins, &capacity);
         let devices = gpus.into_iter().enumerate().map(prepare).collect::<Result<Vec<_>, _>>()?;
+        // Zeroing the pool and uploading the graphs are no part of the weights' time.
+        devices.iter().try_for_each(|device| device.gpu.synchronise())?;
+        let prepared = Instant::now();
         upload::all(&program, &devices, weights, threads)?;
+        tracing::info!(
+            driver_ms = (opened - began).as_millis() as u64,
+            prepare_ms = (prepared - opened).as_millis() as u64,
+            weights_ms = prepared.elapsed().as_millis() as u64,
+            "GPUs loaded"
+        );
 
         let (info, last) = (info(&program, &devices, capacity), &devices[needed - 1].gpu);
         let wire::Buffers { results, bad, counts, end, .. } = program.buffers;

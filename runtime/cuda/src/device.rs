@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use plimsoll_capacity::Capacity;
-use plimsoll_cuda_program::{Address, Argument, Count, Launch, Op, Program, Section, wire};
+use plimsoll_cuda_program::{Address, Argument, Count, Kernel, Launch, Op, Program, Section, wire};
 use plimsoll_engine::backend::{Allocated, Fault};
 
 use crate::Error;
-use crate::driver::{Buffer, Event, Function, Gpu, Graph};
+use crate::driver::{Buffer, Event, Function, Gpu, Graph, during};
+use crate::switches::Switches;
 
 /// A step's sizes, indexed by [`Count`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,7 +46,7 @@ impl Placement {
 pub struct Device {
     pub stage: usize,
     pub gpu: Arc<Gpu>,
-    /// For each decode batch size, ascending.
+    /// For each decode batch size, ascending; none if they are switched off.
     graphs: Vec<(u32, Graph)>,
     pub functions: Vec<Function>,
     pub weights: Buffer,
@@ -69,8 +70,13 @@ pub fn allocation(program: &Program, stage: usize, capacity: &Capacity) -> Alloc
 }
 
 /// Opens the GPU for `stage`, if it is of the planned kind and has the planned memory free.
-pub fn inspect(program: &Program, stage: usize, capacity: &Capacity) -> Result<Arc<Gpu>, Error> {
-    let gpu = Gpu::open(stage)?;
+pub fn inspect(
+    program: &Program,
+    stage: usize,
+    capacity: &Capacity,
+    switches: Switches,
+) -> Result<Arc<Gpu>, Error> {
+    let gpu = Gpu::open(stage, switches)?;
     let (ordinal, name) = (stage, gpu.name.clone());
     if gpu.arch != program.arch {
         let (needed, device) = (program.arch, program.device_name.clone());
@@ -105,7 +111,9 @@ impl Device {
             rows += tokens * section.row_bytes;
             placement
         };
-        let load = |(kernel, cubin): (_, &&[u8])| Function::load(&gpu, kernel, cubin);
+        let load = |(kernel, cubin): (&Kernel, &&[u8])| {
+            Function::load(&gpu, kernel, cubin).map_err(during(&kernel.name))
+        };
         let mut device = Device {
             stage,
             graphs: Vec::new(),
@@ -121,7 +129,9 @@ impl Device {
         };
         device.pool.zero(bytes.pool)?;
         device.scratch.zero(program.buffers.counts)?;
-        device.graphs = device.capture(program)?;
+        if device.gpu.switches.graphs {
+            device.graphs = device.capture(program)?;
+        }
         Ok(device)
     }
 

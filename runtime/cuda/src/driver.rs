@@ -1,6 +1,7 @@
 //! The NVIDIA driver, behind types that own what they name. Every driver call is in this file.
 
 use std::ffi::{CString, c_void};
+use std::fmt::Display;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use plimsoll_cuda_program::Kernel;
 use plimsoll_engine::backend::Fault;
 
 use crate::Error;
+use crate::switches::Switches;
 
 /// The CUDA release whose cubins the compiler makes.
 const NEEDED_VERSION: i32 = 13_000;
@@ -26,6 +28,11 @@ fn check(call: &str, status: CUresult) -> Result<(), Fault> {
         let words = error.error_string().unwrap_or_default().to_string_lossy();
         Fault(format!("the NVIDIA driver's {call} failed with {status:?}: {words}"))
     })
+}
+
+/// Says in a fault what was being done.
+pub fn during(what: impl Display) -> impl FnOnce(Fault) -> Fault {
+    move |fault| Fault(format!("{what}: {fault}"))
 }
 
 /// Loads the driver and counts its devices. Nothing else here may be called before it succeeds.
@@ -55,6 +62,7 @@ pub struct Gpu {
     pub name: String,
     /// The compute capability: 90 for sm_90.
     pub arch: u32,
+    pub switches: Switches,
     device: sys::CUdevice,
     context: sys::CUcontext,
     stream: sys::CUstream,
@@ -67,7 +75,7 @@ unsafe impl Send for Gpu {}
 unsafe impl Sync for Gpu {}
 
 impl Gpu {
-    pub fn open(ordinal: usize) -> Result<Arc<Gpu>, Fault> {
+    pub fn open(ordinal: usize, switches: Switches) -> Result<Arc<Gpu>, Fault> {
         use sys::CUdevice_attribute::*;
         let (mut device, mut major, mut minor, mut context) = (0, 0, 0, null_mut());
         // SAFETY: each pointer is to a live local, and `device` is the driver's own.
@@ -80,7 +88,7 @@ impl Gpu {
         }
         let name = result::device::get_name(device).unwrap_or_else(|_| "GPU".to_owned());
         let arch = (10 * major + minor) as u32;
-        let mut gpu = Gpu { name, arch, device, context, stream: null_mut() };
+        let mut gpu = Gpu { name, arch, switches, device, context, stream: null_mut() };
         gpu.bind()?;
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the context is current.
@@ -325,6 +333,7 @@ pub struct Function {
     gpu: Arc<Gpu>,
     handle: sys::CUmodule,
     function: sys::CUfunction,
+    name: String,
     threads: u32,
     shared_bytes: u32,
 }
@@ -335,7 +344,8 @@ impl Function {
     /// `cubin` is the compiler's, for `kernel`.
     pub fn load(gpu: &Arc<Gpu>, kernel: &Kernel, cubin: &[u8]) -> Result<Function, Fault> {
         let Kernel { threads, shared_bytes, .. } = *kernel;
-        let name = CString::new(kernel.name.as_str()).map_err(|error| Fault(error.to_string()))?;
+        let symbol =
+            CString::new(kernel.name.as_str()).map_err(|error| Fault(error.to_string()))?;
         // An ELF image is read in place, so it must be aligned.
         let mut image = vec![0u64; cubin.len().div_ceil(8)];
         let mut handle = null_mut();
@@ -344,9 +354,9 @@ impl Function {
         unsafe {
             cubin.as_ptr().copy_to_nonoverlapping(image.as_mut_ptr().cast(), cubin.len());
             call!(cuModuleLoadData(&mut handle, image.as_ptr().cast()))?;
-            let function = null_mut();
-            let mut loaded = Function { gpu: gpu.clone(), handle, function, threads, shared_bytes };
-            call!(cuModuleGetFunction(&mut loaded.function, handle, name.as_ptr()))?;
+            let (gpu, function, name) = (gpu.clone(), null_mut(), kernel.name.clone());
+            let mut loaded = Function { gpu, handle, function, name, threads, shared_bytes };
+            call!(cuModuleGetFunction(&mut loaded.function, handle, symbol.as_ptr()))?;
             // Without this a block gets 48 KiB, its static variables included.
             let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             call!(cuFuncSetAttribute(loaded.function, limit, shared_bytes as i32))?;
@@ -365,6 +375,7 @@ impl Function {
         fields: &[u64],
         overlap: bool,
     ) -> Result<(), Fault> {
+        let Gpu { arch, switches, .. } = *self.gpu;
         // SAFETY: an attribute is plain data, for which zeros mean "ignore".
         let mut attribute: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
         attribute.id =
@@ -380,13 +391,23 @@ impl Function {
             sharedMemBytes: self.shared_bytes,
             hStream: self.gpu.stream,
             attrs: &mut attribute,
-            numAttrs: u32::from(overlap && self.gpu.arch >= 90),
+            numAttrs: u32::from(overlap && switches.overlap && arch >= 90),
         };
         let mut parameters = [fields.as_ptr().cast_mut().cast()];
         self.gpu.bind()?;
+        if !switches.queueing {
+            // What is queued already must not fail under this kernel's name.
+            self.gpu.synchronise()?;
+        }
+        // If the device hangs, this is all that names the kernel.
+        tracing::trace!(kernel = self.name, "launching");
         // SAFETY: the driver copies the parameter before it returns; the caller answers for the rest.
-        unsafe {
+        let launched = unsafe {
             call!(cuLaunchKernelEx(&config, self.function, parameters.as_mut_ptr(), null_mut()))
+        };
+        match switches.queueing {
+            true => launched.map_err(during(format_args!("at or before {}", self.name))),
+            false => launched.and_then(|()| self.gpu.synchronise()).map_err(during(&self.name)),
         }
     }
 }

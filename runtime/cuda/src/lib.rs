@@ -11,6 +11,7 @@ mod error;
 mod pack;
 mod pages;
 mod selftest;
+mod switches;
 mod upload;
 
 pub use error::Error;

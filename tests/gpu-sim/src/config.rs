@@ -1,5 +1,6 @@
 //! The simulated machine, read from the environment at `cuInit`.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use crate::error::{Code, Result};
@@ -35,6 +36,23 @@ impl std::fmt::Display for Arch {
     }
 }
 
+/// A way of launching kernels that can be made to fail.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Feature {
+    Graphs,
+    Overlap,
+}
+
+impl Feature {
+    fn parse(name: &str) -> Option<Self> {
+        match name {
+            "graphs" => Some(Self::Graphs),
+            "overlap" => Some(Self::Overlap),
+            _ => None,
+        }
+    }
+}
+
 pub struct Config {
     pub arch: Arch,
     pub name: String,
@@ -49,6 +67,8 @@ pub struct Config {
     pub fault_file: Option<PathBuf>,
     /// Kernels whose name contains this do nothing.
     pub skip: Option<String>,
+    /// Work that is launched in this way faults.
+    pub broken: Option<Feature>,
 }
 
 impl Config {
@@ -62,11 +82,16 @@ impl Config {
             devices: number("GPU_SIM_DEVICES")?.unwrap_or(1),
             multiprocessors: number("GPU_SIM_MULTIPROCESSORS")?.unwrap_or(132),
             seed: number("GPU_SIM_SEED")?.unwrap_or(1),
-            trace: std::env::var_os("GPU_SIM_TRACE").map(PathBuf::from),
-            fault_file: std::env::var_os("GPU_SIM_FAULT_FILE").map(PathBuf::from),
+            trace: setting("GPU_SIM_TRACE").map(PathBuf::from),
+            fault_file: setting("GPU_SIM_FAULT_FILE").map(PathBuf::from),
             skip: variable("GPU_SIM_SKIP", text)?,
+            broken: variable("GPU_SIM_BROKEN", Feature::parse)?,
         })
     }
+}
+
+fn setting(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
 fn number<T: std::str::FromStr>(name: &str) -> Result<Option<T>> {
@@ -74,7 +99,7 @@ fn number<T: std::str::FromStr>(name: &str) -> Result<Option<T>> {
 }
 
 fn variable<T>(name: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
-    let Some(value) = std::env::var_os(name) else { return Ok(None) };
+    let Some(value) = setting(name) else { return Ok(None) };
     let parsed = value.to_str().and_then(parse);
     parsed
         .map(Some)

@@ -19,6 +19,7 @@ use plimsoll_cuda_program::{Count, Format, Op, Program};
 use plimsoll_engine::backend::{Check, Depth, Fault, Fill};
 
 use crate::backend::Cuda;
+use crate::driver::during;
 
 /// An error is a share of the wanted value's size plus the typical value's. Rounding an output to
 /// bf16 alone can cost 0.004; leaving out one chunk of the longest sums costs about 0.05.
@@ -39,7 +40,8 @@ pub fn run(cuda: &mut Cuda, depth: Depth) -> Result<Vec<Check>, Fault> {
             };
             checks.push(Check { kernel: name + &place, error, tolerance });
         };
-        record("scrub_pages + transfer_pages".to_owned(), (pages::moves(&mut bench, device)?, 0.0));
+        let movers = "scrub_pages + transfer_pages";
+        record(movers.to_owned(), (pages::moves(&mut bench, device).map_err(during(movers))?, 0.0));
         // Layers of one kind, and even of different kinds, share kernels.
         let mut seen = BTreeSet::new();
         for (section, placement) in device.sections(program) {
@@ -50,8 +52,7 @@ pub fn run(cuda: &mut Cuda, depth: Depth) -> Result<Vec<Check>, Fault> {
                 }
                 for rows in sizes(op, program, depth) {
                     let mut trial = Trial::new(&mut bench, device, placement, op, rows);
-                    let outcome = check(&mut trial, &op.meaning)
-                        .map_err(|fault| Fault(format!("{}: {fault}", trial.name())))?;
+                    let outcome = check(&mut trial, &op.meaning).map_err(during(trial.name()))?;
                     record(trial.name(), outcome);
                 }
             }
@@ -59,7 +60,7 @@ pub fn run(cuda: &mut Cuda, depth: Depth) -> Result<Vec<Check>, Fault> {
     }
     let used = bench.used();
     if depth == Depth::Full {
-        checks.push(invariance::run(cuda, &used)?);
+        checks.push(invariance::run(cuda, &used).map_err(during("the whole model"))?);
     }
     let fresh: Vec<_> = used.iter().map(|page| bench::with_generation(*page, 0)).collect();
     cuda.pool().scrub(&fresh, Fill::Zero)?;

@@ -4,14 +4,19 @@ use anyhow::{Result, ensure};
 use plimsoll_engine::backend::{BackendInfo, Check, Depth};
 use serde::Serialize;
 use serde_json::json;
+use tracing::level_filters::LevelFilter;
 
 use super::{flags, print};
 use crate::deployment::Deployment;
+use crate::logging;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     source: flags::LoadOrInvent,
+    /// off, error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "off")]
+    log_level: LevelFilter,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -27,12 +32,11 @@ struct Buffer {
 }
 
 pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
+    logging::start(args.log_level, logging::Format::Auto);
     let mut backend = args.source.backend(deployment)?;
     let checks = backend.selftest(Depth::Full)?;
     let (info, memory) = (backend.info(), buffers(backend.info()));
-    let passed = !checks.is_empty()
-        && checks.iter().all(Check::passed)
-        && memory.iter().all(|buffer| buffer.planned == buffer.allocated);
+    let failures = failures(&checks, &memory);
 
     if args.json {
         let kernel = |check: &Check| {
@@ -41,7 +45,7 @@ pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
         };
         let kernels: Vec<_> = checks.iter().map(kernel).collect();
         print(json!({
-            "passed": passed,
+            "passed": failures.is_empty(),
             "processor": info.processor,
             "hardware": info.description,
             "kernels": kernels,
@@ -51,8 +55,16 @@ pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
         print(format!("{} ({})\n", info.description, info.processor))?;
         print_tables(&checks, &memory)?;
     }
-    ensure!(passed, "the self-test failed");
+    ensure!(failures.is_empty(), "the self-test failed: {}", failures.join("; "));
     Ok(())
+}
+
+fn failures(checks: &[Check], memory: &[Buffer]) -> Vec<String> {
+    let kernels = checks.iter().filter(|check| !check.passed()).map(|check| check.kernel.clone());
+    let buffers = memory.iter().filter(|buffer| buffer.planned != buffer.allocated);
+    let buffers = buffers.map(|buffer| format!("device {} {}", buffer.device, buffer.what));
+    let nothing = checks.is_empty().then(|| "no kernel was checked".to_owned());
+    kernels.chain(buffers).chain(nothing).collect()
 }
 
 fn buffers(info: &BackendInfo) -> Vec<Buffer> {

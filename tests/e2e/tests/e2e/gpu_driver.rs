@@ -2,10 +2,12 @@
 //! missing, wrong or failing.
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Fixture, noise};
+use crate::harness::{Fixture, PATIENCE, noise};
+use crate::invariance::in_a_crowd;
 
 /// The simulator's trace, less any line that is still being written.
 fn events(path: &Path) -> Vec<Value> {
@@ -106,6 +108,64 @@ fn a_kernel_that_disagrees_with_its_twin_is_never_served() {
         let error = refusal(Fixture::gpu("llama").env("GPU_SIM_SKIP", kernel));
         assert!(error.contains(kernel) && error.contains("plain twin"), "{error}");
     }
+}
+
+#[test]
+fn the_selftest_command_ends_with_the_kernels_that_failed() {
+    let fixture = Fixture::gpu("llama").env("GPU_SIM_SKIP", "matmul_residual_stream8");
+    let output = fixture.command().args(["selftest", "--json"]).output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    let last = log.lines().last().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(last.starts_with("error: the self-test failed: matmul_residual_stream8"), "{log}");
+    assert!(!last.contains("sample"), "{log}");
+}
+
+#[test]
+fn each_switch_avoids_its_own_fault_and_changes_no_bit() {
+    let usual = in_a_crowd(&Fixture::gpu("llama").serve(&[]).client);
+    let [graphs, overlap, queueing] =
+        ["PLIMSOLL_CUDA_GRAPHS", "PLIMSOLL_CUDA_OVERLAP", "PLIMSOLL_CUDA_QUEUEING"];
+    for (broken, useless, cures) in
+        [("graphs", overlap, [graphs, queueing]), ("overlap", graphs, [overlap, queueing])]
+    {
+        let fixture = Fixture::gpu("llama").env("GPU_SIM_BROKEN", broken);
+        let error = refusal(fixture.clone().env(useless, "false"));
+        assert!(error.contains("injected fault"), "{error}");
+        for cure in cures {
+            let server = fixture.clone().env(cure, "false").serve(&[]);
+            assert!(in_a_crowd(&server.client) == usual, "{cure} changed an answer");
+            assert!(server.log().contains(&format!(", no {broken}")), "{}", server.log());
+        }
+    }
+}
+
+#[test]
+fn a_switch_with_a_wrong_value_is_refused() {
+    let error = refusal(Fixture::gpu("llama").env("PLIMSOLL_CUDA_OVERLAP", "sometimes"));
+    assert!(error.contains("PLIMSOLL_CUDA_OVERLAP is `sometimes`"), "{error}");
+}
+
+#[test]
+fn without_queueing_a_fault_names_its_kernel() {
+    let folder = tempfile::tempdir().unwrap();
+    let trigger = folder.path().join("fault");
+    let fixture = Fixture::gpu("llama").env("GPU_SIM_FAULT_FILE", &trigger);
+    let server = fixture.env("PLIMSOLL_CUDA_QUEUEING", "false").serve(&["--log-level", "trace"]);
+    std::fs::write(&trigger, "").unwrap();
+    server.client.post("/v1/completions", &json!({"prompt": noise(1, 17), "max_tokens": 4}));
+    assert_eq!(server.client.get("/health").0, 503);
+
+    // The log reaches the test through a pipe.
+    let began = Instant::now();
+    while !server.log().contains("cuStreamSynchronize") && began.elapsed() < PATIENCE {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let log = server.log();
+    let records = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let last = records.rev().find_map(|record| record["kernel"].as_str().map(str::to_owned));
+    let expected = format!("{}: the NVIDIA driver's cuStreamSynchronize failed", last.unwrap());
+    assert!(log.contains(&expected), "no `{expected}`");
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::{Driver, FIRST_HANDLE, Handle, look_up};
+use crate::config::Feature;
 use crate::error::{Code, Result};
 use crate::kernel::Kernel;
 use crate::machine::{Launch, Reach};
@@ -185,6 +186,12 @@ impl Driver {
         let device = self.contexts[&context].device;
         let running_from = look_up(&mut self.streams, stream, "stream")?.running_from.take();
         match op {
+            Op::Graph(_) if self.config.broken == Some(Feature::Graphs) => {
+                return Err(Code::LaunchFailed.because("injected fault: a graph"));
+            }
+            Op::Kernel { overlaps: true, .. } if self.config.broken == Some(Feature::Overlap) => {
+                return Err(Code::LaunchFailed.because("injected fault: an overlapped launch"));
+            }
             Op::Kernel { kernel, launch, overlaps } => {
                 self.launches += 1;
                 let running_from = running_from.filter(|_| *overlaps);

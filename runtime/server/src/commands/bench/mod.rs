@@ -9,9 +9,11 @@ use std::time::Instant;
 use anyhow::Result;
 use clap::value_parser;
 use serde_json::json;
+use tracing::level_filters::LevelFilter;
 
 use super::{flags, print};
 use crate::deployment::Deployment;
+use crate::logging;
 use load::Load;
 use row::{Measured, Row};
 
@@ -28,12 +30,16 @@ pub struct Args {
     /// Each figure is the median of this many runs
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u16).range(1..))]
     rounds: u16,
+    /// off, error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "off")]
+    log_level: LevelFilter,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
+    logging::start(args.log_level, logging::Format::Auto);
     let say = |line: String| if args.json { Ok(()) } else { print(line) };
     let began = Instant::now();
     let mut backend = args.source.backend(deployment)?;
