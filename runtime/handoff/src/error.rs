@@ -51,6 +51,8 @@ impl Error {
 pub enum CredentialError {
     #[error("the ticket key on line {line} is shorter than {least} characters")]
     ShortKey { line: usize, least: usize },
+    #[error("line {0} of the ticket keys is not a key, and only `#` starts a comment")]
+    NotAKey(usize),
     #[error("the ticket keys file holds no key")]
     NoKey,
     #[error("the hand-off {0} is not in PEM form")]

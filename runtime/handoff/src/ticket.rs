@@ -85,9 +85,21 @@ impl TicketKeys {
     pub fn parse(text: &str) -> Result<TicketKeys, CredentialError> {
         let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
         let secrets = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
-        let key = |(line, secret): (usize, &str)| match secret.len() {
-            ..MIN_SECRET_BYTES => Err(CredentialError::ShortKey { line, least: MIN_SECRET_BYTES }),
-            _ => Ok(blake3::derive_key("plimsoll hand-off ticket key 1", secret.as_bytes())),
+        let key = |(line, secret): (usize, &str)| {
+            let mut words = secret.split_whitespace();
+            if !words.next().is_some_and(|first| first.contains(char::is_alphanumeric)) {
+                return Err(CredentialError::NotAKey(line));
+            }
+            if secret.len() < MIN_SECRET_BYTES {
+                return Err(CredentialError::ShortKey { line, least: MIN_SECRET_BYTES });
+            }
+            if words.next().is_some() || !secret.starts_with(char::is_alphanumeric) {
+                tracing::warn!(
+                    "line {line} of the ticket keys is taken whole as a secret; to make it a \
+                     comment, start it with `#`"
+                );
+            }
+            Ok(blake3::derive_key("plimsoll hand-off ticket key 1", secret.as_bytes()))
         };
         let keys = secrets.map(key).collect::<Result<Vec<_>, _>>()?;
         if keys.is_empty() { Err(CredentialError::NoKey) } else { Ok(TicketKeys(keys)) }

@@ -8,9 +8,10 @@ use plimsoll_capacity::Capacity;
 use plimsoll_engine::{Engine, Health, Tenant};
 use plimsoll_tenancy::Watched;
 use plimsoll_tenancy::audit::{AuditLog, Unwritable};
-use plimsoll_tenancy::keys::Keys;
+use plimsoll_tenancy::keys::{Digest, Keys};
 use plimsoll_tenancy::sandbox::Enforced;
 use plimsoll_text::Text;
+use tokio::sync::watch;
 
 use crate::deployment::Deployment;
 use crate::metrics::Metrics;
@@ -34,6 +35,8 @@ pub struct State {
     pub guards: Guards,
     pub metrics: Arc<Metrics>,
     pub split: Split,
+    /// Changes after each attempt to read the keys or other credentials again.
+    pub reloads: watch::Sender<()>,
     draining: AtomicBool,
 }
 
@@ -50,6 +53,8 @@ pub struct Guards {
 pub struct Caller {
     pub tenant: Tenant,
     pub key_id: Arc<str>,
+    /// `None` on a server without keys.
+    pub secret: Option<Digest>,
     /// Made here, so that no client can choose it.
     pub request_id: Arc<str>,
     pub arrived: Instant,
@@ -75,6 +80,7 @@ impl State {
             started: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs()),
             guards,
             split: Split::default(),
+            reloads: watch::Sender::new(()),
             draining: AtomicBool::new(false),
         }
     }
@@ -82,6 +88,16 @@ impl State {
     /// Records that a request is about to go to the engine. After an error it must not.
     pub fn record(&self, caller: &Caller, prompt_tokens: usize) -> Result<Recorder, Unwritable> {
         Recorder::admit(self, caller, prompt_tokens as u64)
+    }
+
+    /// Waits until the caller's key is gone, or is another tenant's.
+    pub async fn revoked(&self, caller: &Caller) {
+        let is_revoked = |(): &()| {
+            self.guards.keys.as_ref().zip(caller.secret).is_some_and(|(keys, secret)| {
+                keys.current().find(&secret).is_none_or(|key| key.tenant.name != caller.tenant.name)
+            })
+        };
+        _ = self.reloads.subscribe().wait_for(is_revoked).await;
     }
 
     /// From now on, new requests are refused.

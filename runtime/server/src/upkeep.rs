@@ -1,4 +1,4 @@
-//! The thread that follows the keys, the certificates and the audit log.
+//! Follows the keys, the certificates and the engine's health.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -11,36 +11,37 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::state::State;
 
-/// A change is taken on the second look that sees it, so within twice this time.
-const INTERVAL: Duration = Duration::from_millis(500);
+/// A change is taken by the third look after it.
+const INTERVAL: Duration = Duration::from_millis(200);
 
 /// Files that are read again when they change, under the name that logs and metrics give them.
 pub type Followed = Vec<(&'static str, Arc<dyn Reload>)>;
 
-/// Starts the thread. It ends with the runtime from which this is called.
+/// Starts the work. It ends with the runtime from which this is called.
 pub fn start(state: Arc<State>, files: Followed) -> io::Result<()> {
+    for (name, file) in files {
+        follow(state.clone(), name, file)?;
+    }
+    tokio::spawn(report_health(state));
+    Ok(())
+}
+
+/// Each has a thread, so that a certificate on a hung disk holds up no revocation.
+fn follow(state: Arc<State>, name: &'static str, file: Arc<dyn Reload>) -> io::Result<()> {
     let (mut hangups, (notify, notices)) = (signal(SignalKind::hangup())?, mpsc::channel());
     tokio::spawn(async move { while hangups.recv().await.is_some() && notify.send(()).is_ok() {} });
-    for (name, _) in &files {
-        _ = state.metrics.stale_files.get_or_create(&[("file", name)]);
-    }
-
-    let mut health = Health::Ready;
+    let is_stale = state.metrics.stale_files.get_or_create(&[("file", name)]).clone();
     let work = move || {
         while let notice @ (Ok(()) | Err(RecvTimeoutError::Timeout)) =
             notices.recv_timeout(INTERVAL)
         {
-            for (name, file) in &files {
-                reload(&state, name, file.as_ref(), notice.is_ok());
-            }
-            if let Some(log) = &state.guards.audit {
-                log.maintain();
-            }
-            if std::mem::replace(&mut health, state.engine.health()) != health {
-                match health {
-                    Health::Ready => tracing::info!("the engine is ready again"),
-                    Health::Stopped => {}
-                    _ => tracing::error!("{health}"),
+            let Some(outcome) = file.reload(notice.is_ok()) else { continue };
+            is_stale.set(outcome.is_err().into());
+            state.reloads.send_replace(());
+            match outcome {
+                Ok(()) => tracing::info!(file = name, "reloaded"),
+                Err(error) => {
+                    tracing::error!(file = name, %error, "not reloaded; the old one stays in force")
                 }
             }
         }
@@ -48,13 +49,19 @@ pub fn start(state: Arc<State>, files: Followed) -> io::Result<()> {
     thread::Builder::new().name("plimsoll-upkeep".into()).spawn(work).map(drop)
 }
 
-fn reload(state: &State, name: &'static str, file: &dyn Reload, forced: bool) {
-    let Some(outcome) = file.reload(forced) else { return };
-    state.metrics.stale_files.get_or_create(&[("file", name)]).set(outcome.is_err().into());
-    match outcome {
-        Ok(()) => tracing::info!(file = name, "reloaded"),
-        Err(error) => {
-            tracing::error!(file = name, %error, "not reloaded; the old one stays in force")
+async fn report_health(state: Arc<State>) {
+    let mut health = Health::Ready;
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        if let Some(log) = state.guards.audit.clone() {
+            _ = tokio::task::spawn_blocking(move || log.maintain()).await;
+        }
+        if std::mem::replace(&mut health, state.engine.health()) != health {
+            match health {
+                Health::Ready => tracing::info!("the engine is ready again"),
+                Health::Stopped => {}
+                _ => tracing::error!("{health}"),
+            }
         }
     }
 }

@@ -72,7 +72,10 @@ fn the_first_key_signs_and_every_key_verifies() {
 
 #[test]
 fn a_weak_or_missing_key_is_refused_without_being_quoted() {
-    let message = |text| TicketKeys::parse(text).err().unwrap().to_string();
+    let message = |text: &str| TicketKeys::parse(text).err().unwrap().to_string();
     assert_eq!(message("# a\nhunter2"), "the ticket key on line 2 is shorter than 32 characters");
+    for comment in ["// the ticket keys of the production cluster", &"=".repeat(40)] {
+        assert!(message(comment).ends_with("only `#` starts a comment"));
+    }
     assert_eq!(message("# a\n"), "the ticket keys file holds no key");
 }

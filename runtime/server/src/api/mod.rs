@@ -20,6 +20,7 @@ use std::sync::Arc;
 
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State as Shared};
+use axum::http::StatusCode;
 use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Extension, Router};
@@ -87,7 +88,29 @@ async fn generate(
     request: Request,
     read: impl FnOnce(Fields, &Model) -> Result<Job, ApiError> + Send + 'static,
 ) -> Result<Response, ApiError> {
-    let job = prepare::from_body(state, caller, request, read).await?;
-    let run = run::start(state, caller, &job)?;
+    let begin = async {
+        let job = prepare::from_body(state, caller, request, read).await?;
+        let mut run = run::start(state, caller, &job)?;
+        // Nothing is sent before the engine's first word, so a refusal always has its own status.
+        run.ready().await;
+        Ok((job, run))
+    };
+    let (job, run) = unless_revoked(state, caller, begin).await?;
     wire::respond(state, caller, job, run).await
+}
+
+/// Drops `wait`, and so cancels what it waits for, if the caller's key is revoked meanwhile.
+async fn unless_revoked<T>(
+    state: &State,
+    caller: &Caller,
+    wait: impl Future<Output = Result<T, ApiError>>,
+) -> Result<T, ApiError> {
+    let message = "the API key was revoked while this request waited";
+    tokio::select! {
+        biased;
+        () = state.revoked(caller) => {
+            Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
+        }
+        outcome = wait => outcome,
+    }
 }

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::error::ApiError;
 use super::request::{Conversation, Fields, Model, Prompt};
-use super::{prepare, wire};
+use super::{prepare, unless_revoked, wire};
 use crate::state::{Caller, State};
 
 pub(super) async fn tokenize(
@@ -17,7 +17,8 @@ pub(super) async fn tokenize(
     Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Result<Response, ApiError> {
-    prepare::from_body(&state, &caller, request, encode).await.map(wire::json_response)
+    let work = prepare::from_body(&state, &caller, request, encode);
+    unless_revoked(&state, &caller, work).await.map(wire::json_response)
 }
 
 pub(super) async fn detokenize(
@@ -25,7 +26,8 @@ pub(super) async fn detokenize(
     Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Result<Response, ApiError> {
-    prepare::from_body(&state, &caller, request, decode).await.map(wire::json_response)
+    let work = prepare::from_body(&state, &caller, request, decode);
+    unless_revoked(&state, &caller, work).await.map(wire::json_response)
 }
 
 fn encode(mut fields: Fields, model: &Model) -> Result<String, ApiError> {

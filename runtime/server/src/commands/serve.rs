@@ -224,7 +224,12 @@ impl Args {
 
     fn keys(&self) -> Result<Option<Arc<Watched<Keys>>>> {
         let Some(path) = &self.keys else { return Ok(None) };
-        let parse = |files: &[Vec<u8>]| Keys::parse(&files[0]).map_err(|error| error.to_string());
+        let name = path.display().to_string();
+        let parse = move |files: &[Vec<u8>]| {
+            let keys = Keys::parse(&files[0]).map_err(|error| error.to_string())?;
+            keys.warnings().iter().for_each(|warning| tracing::warn!("{name}: {warning}"));
+            Ok(keys)
+        };
         let keys = Watched::open(vec![path.clone()], parse)?;
         ensure!(keys.current().count() > 0, "{}: it has no keys", path.display());
         Ok(Some(Arc::new(keys)))

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::extract::{MatchedPath, Request, State as Shared};
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use plimsoll_engine::Tenant;
-use plimsoll_tenancy::keys::Key;
+use plimsoll_tenancy::keys::{Digest, Key};
 
 use super::body::{Counted, holding};
 use super::connection::Surplus;
@@ -37,27 +37,19 @@ pub(super) async fn pass(
         return StatusCode::INTERNAL_SERVER_ERROR.into_response();
     }
     let request_id: Arc<str> = format!("{:032x}", u128::from_ne_bytes(random)).into();
-    let client_request_id = client_request_id(request.headers());
+    let client_request_id = client_request_id(request.headers()).filter(|id| !is_key(&state, id));
     // Counted before the look at draining, so that a drain either waits for it or refuses it.
     let in_flight = Counted::new(&state.metrics.in_flight);
 
     let key = authenticate(&state, request.headers());
-    let tenant = key.as_ref().ok().map(|key| key.tenant.name.clone());
+    let tenant = key.as_ref().ok().map(|(key, _)| key.tenant.name.clone());
     let mut response = match key.and_then(|key| has_room(&state, &request).map(|()| key)) {
-        Ok(Key { tenant, id }) => {
-            let caller = Caller { tenant, key_id: id, request_id: request_id.clone(), arrived };
+        Ok((Key { tenant, id: key_id }, secret)) => {
+            let caller = Caller { tenant, key_id, secret, request_id: request_id.clone(), arrived };
             request.extensions_mut().insert(caller);
             next.run(request).await
         }
-        Err((status, code, message)) => {
-            let mut response = super::refuse(request, status, code, message).await;
-            if status == StatusCode::UNAUTHORIZED {
-                response
-                    .headers_mut()
-                    .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-            }
-            response
-        }
+        Err((status, code, message)) => super::refuse(request, status, code, message).await,
     };
 
     let status = response.status().as_u16();
@@ -72,13 +64,21 @@ pub(super) async fn pass(
     holding(response, in_flight)
 }
 
-fn authenticate(state: &State, headers: &HeaderMap) -> Result<Key, Refusal> {
+fn authenticate(state: &State, headers: &HeaderMap) -> Result<(Key, Option<Digest>), Refusal> {
     let Some(keys) = &state.guards.keys else {
-        return Ok(Key { tenant: Tenant::named("anonymous"), id: "none".into() });
+        return Ok((Key { tenant: Tenant::named("anonymous"), id: "none".into() }, None));
     };
     let refusal = |message| (StatusCode::UNAUTHORIZED, "invalid_api_key", message);
     let secret = bearer(headers).ok_or(refusal("send one key, as `Authorization: Bearer KEY`"))?;
-    keys.current().find(secret).cloned().ok_or(refusal("the API key is not valid"))
+    let secret = Digest::of(secret);
+    let key = keys.current().find(&secret).cloned().ok_or(refusal("the API key is not valid"))?;
+    Ok((key, Some(secret)))
+}
+
+/// A key of hex digits passes for an id, if a client puts it in the wrong header.
+fn is_key(state: &State, text: &str) -> bool {
+    let keys = state.guards.keys.as_ref();
+    keys.is_some_and(|keys| keys.current().find(&Digest::of(text.as_bytes())).is_some())
 }
 
 /// With two headers, a gateway and this server might each believe a different one.

@@ -10,6 +10,7 @@ mod gpu_driver;
 mod gpu_machine_code;
 mod harness;
 mod invariance;
+mod keys;
 mod operations;
 mod operator;
 mod parity;

@@ -7,7 +7,7 @@ use std::process::Child;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::harness::{Client, PATIENCE, Server};
@@ -66,6 +66,11 @@ pub fn metric(server: &Server, name: &str, label: &str) -> f64 {
         text.lines().filter(|line| line.starts_with(&format!("{name}{{")) && line.contains(label));
     let values = series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
     values.reduce(|sum, value| sum + value).unwrap_or_else(|| panic!("there is no {name} {label}"))
+}
+
+/// The status that the smallest completion gets with this key.
+pub fn status(server: &Server, key: &str) -> u16 {
+    server.client.with_key(key).post("/v1/completions", &json!({"prompt": "a", "max_tokens": 1})).0
 }
 
 pub fn signal(server: &Server, signal: i32) {

@@ -1,4 +1,4 @@
-//! Keys, certificates, the audit log and the sandbox, on a running server.
+//! Tenants' limits, certificates, the audit log and the sandbox, on a running server.
 
 use std::fs;
 use std::io::{ErrorKind, Read};
@@ -12,10 +12,6 @@ use crate::harness::{Fixture, Server, noise};
 use crate::operator::*;
 
 const KEYS: &str = "ann ann-secret id=laptop\nbo bo-secret\n";
-
-fn status(server: &Server, key: &str) -> u16 {
-    server.client.with_key(key).post("/v1/completions", &json!({"prompt": "a", "max_tokens": 1})).0
-}
 
 /// Makes `NAME/cert.pem` and `NAME/key.pem`, and gives the first one's path.
 fn certificate(dir: &Folder, name: &str) -> String {
@@ -127,36 +123,6 @@ fn a_tenants_bodies_wait_unread_beyond_its_room_and_hold_up_no_other_tenant() {
     waiting.set_nonblocking(false).unwrap();
     arriving.pop();
     invited(waiting);
-}
-
-#[test]
-fn keys_rotate_in_the_sandbox_by_rename_by_link_and_on_sighup() {
-    let dir = Folder::new();
-    // As Kubernetes mounts a secret.
-    dir.replace("mount/v1/keys", "ann one");
-    dir.relink("mount/data", "v1");
-    let server = Fixture::cpu("llama").serve(&["--keys", &dir.relink("mount/keys", "data/keys")]);
-    let becomes = |new, old| {
-        eventually("the new key worked", || status(&server, new) == 200);
-        assert_eq!(status(&server, old), 401);
-    };
-    dir.replace("mount/v2/keys", "ann two");
-    dir.relink("mount/data", "v2");
-    becomes("two", "one");
-    dir.replace("mount/keys", "ann three");
-    becomes("three", "two");
-
-    dir.replace("mount/keys", "ann four\nbo");
-    eventually("the log said why", || server.log().contains("line 2: a key is a tenant"));
-    assert_eq!((status(&server, "three"), status(&server, "four")), (200, 401));
-    assert_eq!(metric(&server, "plimsoll_reload_failing", "keys"), 1.0);
-    // Only a signal makes it try the same content again.
-    signal(&server, libc::SIGHUP);
-    eventually("it tried again", || server.log().matches("not reloaded").count() == 2);
-
-    dir.replace("mount/keys", "# ann three");
-    eventually("the last key was revoked", || status(&server, "three") == 401);
-    eventually("the alert cleared", || metric(&server, "plimsoll_reload_failing", "keys") == 0.0);
 }
 
 #[test]

@@ -20,7 +20,7 @@ pub(super) enum Pace {
     Streamed,
     /// At once, because a token may end the reply.
     EveryToken,
-    /// When a sequence ends.
+    /// When a sequence starts or ends.
     Batched,
 }
 
@@ -46,7 +46,7 @@ impl Shared {
 
     fn deliver(&self, index: usize, event: Event) -> bool {
         let mut mail = self.mail();
-        let ends = matches!(event, Event::Ended(_));
+        let is_edge = matches!(event, Event::Started | Event::Ended(_));
         let behind = self.pace == Pace::Streamed && mail.events.len() >= limits::UNREAD_TOKENS;
         let Some(recorder) = &mut mail.recorder else { return false };
         match &event {
@@ -56,7 +56,7 @@ impl Shared {
         }
         // Refused events are still kept, so that a reply never has a gap. Few follow a refusal.
         mail.events.push_back((index, event));
-        let wake = ends || self.pace != Pace::Batched || mail.events.len() >= BATCH;
+        let wake = is_edge || self.pace != Pace::Batched || mail.events.len() >= BATCH;
         drop(mail);
         if wake {
             self.arrived.notify_one();

@@ -42,7 +42,7 @@ pub(super) async fn respond(
         created: SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs()),
     };
     if reply.job.options.stream {
-        return stream::respond(reply, run).await;
+        return stream::respond(reply, run);
     }
     while !run.is_finished() {
         run.ready().await;

@@ -26,9 +26,8 @@ const PADDING_BLOCK: usize = 192;
 
 const FILLER: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
 
-/// Waits for the engine's first word, so that a refusal still gets its own status.
-pub(super) async fn respond(reply: Reply, mut run: Run) -> Result<Response, ApiError> {
-    run.ready().await;
+/// The run has its first event, which may be a refusal.
+pub(super) fn respond(reply: Reply, mut run: Run) -> Result<Response, ApiError> {
     let first = run.advance().transpose()?;
     let mut stream = Stream::new(reply, run);
     stream.open();

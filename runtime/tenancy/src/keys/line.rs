@@ -1,0 +1,123 @@
+//! The syntax of a keys file.
+
+use plimsoll_capacity::Share;
+use plimsoll_engine::TenantLimits;
+
+use super::{Digest, KeysError};
+
+const MAX_NAME_BYTES: usize = 128;
+const MAX_SECRET_BYTES: usize = 4_096;
+const OPTIONS: [&str; 4] = ["id", "running", "queued", "kv_share"];
+const NAME_RULE: &str = "must be 1 to 128 bytes of letters, digits and `-_.@/+`";
+/// What starts a comment in other formats.
+const OTHER_COMMENTS: [&str; 7] = ["//", "/*", "--", ";", "%", "::", "<!--"];
+
+pub(super) struct Line<'a> {
+    pub tenant: &'a str,
+    /// `None` if it is written as a digest.
+    pub secret: Option<&'a str>,
+    pub digest: Digest,
+    pub id: Option<&'a str>,
+    pub limits: TenantLimits,
+    /// The file ends in this line's last word.
+    pub is_open: bool,
+}
+
+/// The lines that hold a key, with their numbers.
+pub(super) fn lines(file: &[u8]) -> Result<Vec<(usize, Line<'_>)>, KeysError> {
+    let text = str::from_utf8(file).ok().filter(|text| !text.contains('\0'));
+    let text = text.ok_or(KeysError::Encoding)?;
+    if text.trim_start_matches('\u{feff}').trim().is_empty() {
+        return Err(KeysError::Empty);
+    }
+    let mut parsed = Vec::new();
+    for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
+        // Joining files leaves byte-order marks at the start of any line.
+        let words = line.trim_start_matches('\u{feff}').split_whitespace();
+        let words: Vec<_> = words.take_while(|word| !word.starts_with('#')).collect();
+        let Some(last) = words.last() else { continue };
+        let line = parse_line(&words).map_err(|why| KeysError::Line(number, why))?;
+        let is_open = last.as_bytes().as_ptr_range().end == file.as_ptr_range().end;
+        parsed.push((number, Line { is_open, ..line }));
+    }
+    Ok(parsed)
+}
+
+fn parse_line<'a>(words: &[&'a str]) -> Result<Line<'a>, String> {
+    if OTHER_COMMENTS.iter().any(|mark| words[0].starts_with(mark))
+        || !words[0].contains(char::is_alphanumeric)
+    {
+        return Err("this is not a key, and only `#` starts a comment".into());
+    }
+    let &[tenant, secret, ref options @ ..] = words else {
+        return Err("a key is a tenant, a space and a secret".into());
+    };
+    if !is_name(tenant) {
+        return Err(format!("the tenant's name {NAME_RULE}"));
+    }
+    if tenant.eq_ignore_ascii_case("tenant") && ["secret", "key"].contains(&&*secret.to_lowercase())
+    {
+        return Err("a heading would be a working key; start it with `#`".into());
+    }
+    let (secret, digest) = parse_secret(secret)?;
+    let limits = TenantLimits::default();
+    let mut line = Line { tenant, secret, digest, id: None, limits, is_open: false };
+    for (place, option) in (3..).zip(options) {
+        let (name, value) = option.split_once('=').unwrap_or_default();
+        let count = |least: u32| match value.parse() {
+            Ok(count) if count >= least => Ok(count),
+            _ => Err(format!("`{name}=` must be a whole number, {least} or more")),
+        };
+        let repeated = match name {
+            "id" if is_name(value) => line.id.replace(value).is_some(),
+            "id" => return Err(format!("`id=` {NAME_RULE}")),
+            "running" => line.limits.running.replace(count(1)?).is_some(),
+            "queued" => line.limits.queued.replace(count(0)?).is_some(),
+            "kv_share" => line.limits.kv_share.replace(parse_share(value)?).is_some(),
+            _ => return Err(format!("word {place} is none of `{}=`", OPTIONS.join("=`, `"))),
+        };
+        if repeated {
+            return Err(format!("`{name}=` is given twice"));
+        }
+    }
+    Ok(line)
+}
+
+fn parse_secret(word: &str) -> Result<(Option<&str>, Digest), &'static str> {
+    if word.get(..7).is_some_and(|start| start.eq_ignore_ascii_case("sha256:")) {
+        let mut digest = [0; 32];
+        hex::decode_to_slice(&word[7..], &mut digest)
+            .map_err(|_| "`sha256:` needs 64 hex digits")?;
+        if Digest(digest) == Digest::of(b"") {
+            return Err("this is the digest of an empty secret");
+        }
+        return Ok((None, Digest(digest)));
+    }
+    if word.split_once('=').is_some_and(|(name, _)| OPTIONS.contains(&name)) {
+        Err("the secret is missing: it comes before the options")
+    } else if word.contains('#') {
+        Err("the secret holds `#`; put a space before a comment, or write the secret as `sha256:`")
+    } else if word.starts_with(['"', '\'']) || word.ends_with([',', ';']) {
+        Err("a secret takes no quotes around it and no separator after it")
+    } else if word.len() > MAX_SECRET_BYTES || !word.bytes().all(|byte| byte.is_ascii_graphic()) {
+        Err("a secret must be at most 4096 printable ASCII characters")
+    } else {
+        Ok((Some(word), Digest::of(word.as_bytes())))
+    }
+}
+
+fn parse_share(value: &str) -> Result<Share, &'static str> {
+    let hundredths = || {
+        let number = value.strip_suffix('%')?;
+        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+        let fraction = fraction.trim_end_matches('0');
+        (fraction.len() <= 2).then(|| format!("{whole}{fraction:0<2}").parse().ok())?
+    };
+    (hundredths().map(Share).filter(|share| (Share(1)..=Share::WHOLE).contains(share)))
+        .ok_or("`kv_share=` must be from 0.01% to 100%, with at most two decimals and its % sign")
+}
+
+pub(super) fn is_name(text: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&text.len())
+        && text.chars().all(|letter| letter.is_alphanumeric() || "-_.@/+".contains(letter))
+}
