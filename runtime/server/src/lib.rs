@@ -6,6 +6,7 @@
 mod api;
 mod commands;
 pub mod deployment;
+mod descriptors;
 mod http;
 mod logging;
 mod metrics;

@@ -13,6 +13,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::{Metric, Registry};
 
+use crate::logging;
 use crate::state::State;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -204,6 +205,7 @@ fn snapshot(state: &State) -> Registry {
         ("plimsoll_canaries", "Canary requests", stats.canaries),
         ("plimsoll_stamp_failures", "Reads that a page stamp stopped", stats.stamp_failures),
         ("plimsoll_integrity_failures", "Failed canaries and audits", stats.integrity_failures),
+        ("plimsoll_log_lines_dropped", "Lines that the log did not take", logging::dropped()),
     ] {
         all.register(name, help, ConstCounter::new(value));
     }

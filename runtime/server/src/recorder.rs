@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use plimsoll_engine::{Ended, Finish};
-use plimsoll_tenancy::audit::{AuditLog, Ending, Subject, Unwritable};
+use plimsoll_tenancy::audit::{Ending, Entry, Receipt, Subject, Unwritable};
 
 use crate::metrics::Metrics;
 use crate::state::{Caller, State};
@@ -33,10 +33,8 @@ impl Outcome {
 /// A request between its two records. Dropping it writes the second.
 pub struct Recorder {
     caller: Caller,
-    fingerprint: String,
     metrics: Arc<Metrics>,
-    /// With the time of the first record.
-    audit: Option<(Arc<AuditLog>, String)>,
+    audit: Option<Entry>,
     prompt_tokens: u64,
     cached_tokens: u64,
     completion_tokens: u64,
@@ -46,17 +44,25 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub(crate) fn admit(
+    pub(crate) async fn admit(
         state: &State,
         caller: &Caller,
         prompt_tokens: u64,
     ) -> Result<Self, Unwritable> {
-        let subject = subject(caller, &state.fingerprint, prompt_tokens);
-        let audit = state.guards.audit.as_ref().map(|log| Ok((log.clone(), log.admit(&subject)?)));
-        Ok(Self {
-            audit: audit.transpose()?,
-            caller: caller.clone(),
+        let subject = || Subject {
+            id: caller.request_id.to_string(),
+            tenant: caller.tenant.name.to_string(),
+            key_id: caller.key_id.to_string(),
             fingerprint: state.fingerprint.clone(),
+            prompt_tokens,
+        };
+        let audit = match &state.guards.audit {
+            Some(log) => Some(log.admit(subject()).await?),
+            None => None,
+        };
+        Ok(Self {
+            audit,
+            caller: caller.clone(),
             metrics: state.metrics.clone(),
             prompt_tokens,
             cached_tokens: 0,
@@ -95,19 +101,28 @@ impl Recorder {
         }
     }
 
-    pub fn finish(mut self, outcome: Outcome) {
+    /// The receipt is for the last audit record, if there is an audit log.
+    pub fn finish(mut self, outcome: Outcome) -> Option<Receipt> {
         self.outcome = Some(outcome);
+        self.end_entry()
+    }
+
+    fn outcome(&self) -> &'static str {
+        self.outcome.map_or("cancelled", Outcome::name)
+    }
+
+    fn end_entry(&mut self) -> Option<Receipt> {
+        let Self { cached_tokens, completion_tokens, .. } = *self;
+        let ending = Ending { cached_tokens, completion_tokens, outcome: self.outcome() };
+        self.audit.take().map(|entry| entry.end(&ending))
     }
 }
 
 impl Drop for Recorder {
     fn drop(&mut self) {
         let Self { prompt_tokens, cached_tokens, completion_tokens, .. } = *self;
-        let outcome = self.outcome.map_or("cancelled", Outcome::name);
-        if let Some((log, admitted)) = &self.audit {
-            let subject = subject(&self.caller, &self.fingerprint, prompt_tokens);
-            log.end(&subject, &Ending { admitted, cached_tokens, completion_tokens, outcome });
-        }
+        let outcome = self.outcome();
+        self.end_entry();
 
         let elapsed = self.caller.arrived.elapsed();
         self.metrics.outcomes.get_or_create(&[("outcome", outcome)]).inc();
@@ -128,9 +143,4 @@ impl Drop for Recorder {
             "request ended"
         );
     }
-}
-
-fn subject<'a>(caller: &'a Caller, fingerprint: &'a str, prompt_tokens: u64) -> Subject<'a> {
-    let Caller { tenant, key_id, request_id, .. } = caller;
-    Subject { id: request_id, tenant: &tenant.name, key_id, fingerprint, prompt_tokens }
 }

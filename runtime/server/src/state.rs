@@ -86,8 +86,8 @@ impl State {
     }
 
     /// Records that a request is about to go to the engine. After an error it must not.
-    pub fn record(&self, caller: &Caller, prompt_tokens: usize) -> Result<Recorder, Unwritable> {
-        Recorder::admit(self, caller, prompt_tokens as u64)
+    pub async fn record(&self, caller: &Caller, prompt: usize) -> Result<Recorder, Unwritable> {
+        Recorder::admit(self, caller, prompt as u64).await
     }
 
     /// Waits until the caller's key is gone, or is another tenant's.

@@ -53,9 +53,6 @@ async fn report_health(state: Arc<State>) {
     let mut health = Health::Ready;
     loop {
         tokio::time::sleep(INTERVAL).await;
-        if let Some(log) = state.guards.audit.clone() {
-            _ = tokio::task::spawn_blocking(move || log.maintain()).await;
-        }
         if std::mem::replace(&mut health, state.engine.health()) != health {
             match health {
                 Health::Ready => tracing::info!("the engine is ready again"),

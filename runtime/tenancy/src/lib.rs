@@ -2,6 +2,7 @@
 
 pub mod audit;
 pub mod keys;
+pub mod lines;
 pub mod process;
 pub mod sandbox;
 pub mod tls;

@@ -26,8 +26,16 @@ pub fn allow_open_files(wanted: u64) -> u64 {
     if is_raised { raised.rlim_cur } else { limit.rlim_cur }
 }
 
-/// Keeps SIGHUP from ending the process until something listens for it.
-pub fn ignore_hangups() {
-    // SAFETY: ignoring a signal runs no handler.
-    unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
+/// The descriptors that are open, or the standard three where the system does not list them.
+pub fn open_files() -> u64 {
+    std::fs::read_dir("/proc/self/fd").map_or(3, |open| open.count() as u64)
+}
+
+/// Keeps SIGHUP from ending the process until something listens for it, and makes a write past the
+/// limit on a file's size an error like any other.
+pub fn ignore_signals() {
+    for signal in [libc::SIGHUP, libc::SIGXFSZ] {
+        // SAFETY: ignoring a signal runs no handler.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
 }

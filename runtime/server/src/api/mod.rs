@@ -90,7 +90,7 @@ async fn generate(
 ) -> Result<Response, ApiError> {
     let begin = async {
         let job = prepare::from_body(state, caller, request, read).await?;
-        let mut run = run::start(state, caller, &job)?;
+        let mut run = run::start(state, caller, &job).await?;
         // Nothing is sent before the engine's first word, so a refusal always has its own status.
         run.ready().await;
         Ok((job, run))

@@ -17,6 +17,7 @@ use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 use plimsoll_checkpoint::Hub;
 
 use crate::deployment::Deployment;
+use crate::logging;
 use crate::model::cores;
 
 #[derive(Parser)]
@@ -46,6 +47,7 @@ enum Command {
 pub fn main(deployment: &'static Deployment) -> ExitCode {
     let about = format!("The deployment `{}`, compiled by Plimsoll", deployment.name);
     let matches = command_line().name(deployment.name).about(about).get_matches();
+    let _farewell = logging::Farewell;
     let outcome = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Serve(args) => serve::run(deployment, *args),
         Command::Generate(args) => generate::run(deployment, args),
@@ -58,7 +60,7 @@ pub fn main(deployment: &'static Deployment) -> ExitCode {
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     if error.downcast_ref::<io::Error>().is_none_or(|io| io.kind() != io::ErrorKind::BrokenPipe) {
-        _ = writeln!(io::stderr(), "error: {error:#}");
+        logging::say(&format!("error: {error:#}"));
     }
     ExitCode::FAILURE
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
 use plimsoll_engine::Settings;
-use plimsoll_tenancy::audit::{AuditLog, OnError};
+use plimsoll_tenancy::audit::{AuditLog, OnError, Opened};
 use plimsoll_tenancy::keys::Keys;
 use plimsoll_tenancy::sandbox::{Enforced, Prepared, Sandbox};
 use plimsoll_tenancy::{Watched, process, tls};
@@ -18,6 +18,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::flags::{self, positive_time, time};
 use crate::deployment::{Deployment, Workers};
+use crate::descriptors::Shares;
 use crate::http::{Limits, Listener};
 use crate::logging;
 use crate::model::{LoadOptions, cores};
@@ -105,8 +106,8 @@ pub struct Args {
 pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     let began = Instant::now();
     // Keys may rotate during a long load. The first look at them afterwards finds the change.
-    process::ignore_hangups();
-    logging::start(args.log_level, args.log_format);
+    process::ignore_signals();
+    logging::collect(args.log_level, args.log_format);
     let options = args.load_options()?;
     args.check(deployment, &options)?;
     let cuda = deployment.worker(options.role)?.cuda;
@@ -118,7 +119,7 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     followed.extend(tls.clone().map(|tls| ("tls", tls as _)));
     let split = args.split.prepare(options.role)?;
     followed.extend(split.as_ref().map(|split| ("handoff", split.credentials.clone() as _)));
-    let listener = Listener::bind(args.listen, tls, args.limits())?;
+    let listener = Listener::bind(args.listen, tls)?;
     let sandbox = Sandbox {
         read: followed.iter().flat_map(|(_, files)| files.paths()).cloned().collect(),
         append: audit.iter().filter_map(|log| log.path()).map(PathBuf::from).collect(),
@@ -131,6 +132,8 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     // worker takes it only when it must be sure of the whole sandbox.
     let is_early = !args.no_sandbox && (!cuda || args.require_sandbox);
     let prepared = if is_early { sandbox.prepare() } else { Prepared::default() };
+    // Not sooner: on older kernels that stage covers only the threads that start after it.
+    logging::begin_writing();
     let (model, identity) = deployment.load_identified(&dir, &options)?;
     if let Some(pinned) = &args.weights_digest {
         let found = &identity.weights_digest;
@@ -139,9 +142,12 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
             "the weights' digest is {found}, but --weights-digest is {pinned}"
         );
     }
+    let shares = Shares::take(args.max_connections, split.is_some())?;
     let sandbox = args.enter(&sandbox, prepared)?;
     logging::hide_panic_messages();
 
+    let audit = audit.map(|opened| AuditLog::start(opened, args.audit_on_error).map(Arc::new));
+    let audit = audit.transpose()?;
     let guards = Guards { keys, audit: audit.clone(), sandbox };
     let mut state = State::new(deployment, model, identity, args.names(deployment), guards);
     tracing::info!(
@@ -165,11 +171,11 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
         }
         let state = Arc::new(state);
         upkeep::start(state.clone(), followed)?;
-        listener.serve(state).await
+        listener.serve(state, args.limits(shares)).await
     });
     // This drops what is left of any request, which writes its last record.
     runtime.shutdown_timeout(Duration::from_secs(1));
-    audit.inspect(|log| log.maintain());
+    audit.inspect(|log| log.close());
     outcome.inspect(|()| tracing::info!("stopped"))
 }
 
@@ -206,9 +212,10 @@ impl Args {
         Ok(LoadOptions { settings, chat_template, ..self.load.options() })
     }
 
-    fn limits(&self) -> Limits {
+    fn limits(&self, shares: Shares) -> Limits {
         Limits {
-            connections: self.max_connections,
+            connections: shares.connections,
+            surplus: shares.surplus,
             header: self.header_timeout,
             idle: self.idle_timeout,
             drain: self.drain_timeout,
@@ -241,9 +248,9 @@ impl Args {
         Ok(Some(Arc::new(Watched::open(vec![chain.clone(), key.clone()], parse)?)))
     }
 
-    fn audit(&self) -> Result<Option<Arc<AuditLog>>> {
-        let log = self.audit_log.as_ref().map(|path| AuditLog::open(path, self.audit_on_error));
-        Ok(log.transpose().context("cannot open the audit log")?.map(Arc::new))
+    fn audit(&self) -> Result<Option<Opened>> {
+        let log = self.audit_log.as_deref().map(AuditLog::open);
+        log.transpose().context("cannot open the audit log")
     }
 
     fn enter(&self, sandbox: &Sandbox, prepared: Prepared) -> Result<Enforced> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use plimsoll_tenancy::{Watched, process};
+use plimsoll_tenancy::Watched;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -17,10 +17,6 @@ use super::body::Counted;
 use super::connection::Site;
 use crate::state::State;
 
-/// Connections over the limit that are still answered, so that load never fails a health check.
-const SURPLUS: u32 = 256;
-/// File descriptors for everything but connections.
-const OTHER_FILES: u32 = 128;
 const BACKLOG: u32 = 4_096;
 /// How long the last bytes of responses may take to leave, after a drain.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -30,6 +26,8 @@ const POLL: Duration = Duration::from_millis(20);
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub connections: u32,
+    /// Connections over that limit that may still read the open routes.
+    pub surplus: u32,
     /// For a TLS handshake, and for a request's line and headers.
     pub header: Duration,
     /// Between requests, for a request's body, and for a client that reads nothing.
@@ -41,41 +39,24 @@ pub struct Limits {
 pub struct Listener {
     socket: TcpSocket,
     tls: Option<Arc<Watched<ServerConfig>>>,
-    limits: Limits,
 }
 
 impl Listener {
     /// A wrong address fails here, before the wait for the weights.
-    pub fn bind(
-        address: SocketAddr,
-        tls: Option<Arc<Watched<ServerConfig>>>,
-        mut limits: Limits,
-    ) -> Result<Self> {
+    pub fn bind(address: SocketAddr, tls: Option<Arc<Watched<ServerConfig>>>) -> Result<Self> {
         let bind = || {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             socket.set_reuseaddr(true)?;
             socket.bind(address).map(|()| socket)
         };
         let socket = bind().with_context(|| format!("cannot listen on {address}"))?;
-
-        let spare = u64::from(SURPLUS + OTHER_FILES);
-        let files = process::allow_open_files(u64::from(limits.connections) + spare);
-        let room = files.saturating_sub(spare).max(files / 2);
-        if room < u64::from(limits.connections) {
-            tracing::warn!(
-                files,
-                connections = room,
-                "the limit on open files lowers --max-connections"
-            );
-            limits.connections = room as u32;
-        }
-        Ok(Self { socket, tls, limits })
+        Ok(Self { socket, tls })
     }
 
     /// Serves until SIGTERM or SIGINT, and until running requests have ended. A second signal, or
     /// the drain's time limit, ends them with an error.
-    pub async fn serve(self, state: Arc<State>) -> Result<()> {
-        let Self { socket, tls, limits } = self;
+    pub async fn serve(self, state: Arc<State>, limits: Limits) -> Result<()> {
+        let Self { socket, tls } = self;
         let mut signals = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let mut stop_signal = async || {
             tokio::select! { _ = signals.0.recv() => {}, _ = signals.1.recv() => {} }
@@ -129,7 +110,7 @@ async fn accept(listener: TcpListener, tls: Option<Arc<Watched<ServerConfig>>>, 
             }
         };
         let others = site.connections.get();
-        if others >= limit + i64::from(SURPLUS) {
+        if others >= limit + i64::from(site.limits.surplus) {
             continue;
         }
         _ = stream.set_nodelay(true);

@@ -35,8 +35,10 @@ async fn health(Shared(state): Shared<Arc<State>>) -> (StatusCode, Json<Value>) 
 
 /// Fails only where a restart is the cure. It would erase a quarantine, which a person must see.
 async fn live(Shared(state): Shared<Arc<State>>) -> (StatusCode, Json<Value>) {
+    let is_shut_out = state.guards.audit.as_ref().is_some_and(|log| log.needs_restart());
     match state.engine.health() {
         Health::Fault(_) | Health::Stalled => health(Shared(state)).await,
+        Health::Ready if is_shut_out => health(Shared(state)).await,
         _ => (StatusCode::OK, Json(json!({"status": "alive"}))),
     }
 }

@@ -77,11 +77,30 @@ impl Fixture {
 
     /// The server, or what it printed before it exited.
     pub fn try_serve(&self, arguments: &[&str]) -> Result<Server, String> {
+        Server::start(self.serving(arguments))
+    }
+
+    /// The command that serves on a free port.
+    pub fn serving(&self, arguments: &[&str]) -> Command {
         let mut command = self.command();
-        command.args(["serve", "--listen", "127.0.0.1:0"]).args(arguments);
-        let mut child = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        command.args(["serve", "--listen", "127.0.0.1:0"]).args(arguments).stdin(Stdio::null());
+        command
+    }
+}
+
+/// A running server, which is killed when this is dropped.
+pub struct Server {
+    pub child: Child,
+    pub client: Client,
+    log: Arc<Mutex<String>>,
+}
+
+impl Server {
+    /// The server, or what it printed before it exited.
+    pub fn start(mut command: Command) -> Result<Server, String> {
+        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
         let lines = BufReader::new(child.stderr.take().unwrap()).lines();
-        let mut server = Server { child, log: Arc::default(), client: Client::new("") };
+        let mut server = Server::unwatched(child);
         let (log, (found, address)) = (Arc::clone(&server.log), mpsc::channel());
         std::thread::spawn(move || {
             for line in lines.map_while(Result::ok) {
@@ -94,16 +113,12 @@ impl Fixture {
         server.client.url = address.recv_timeout(PATIENCE).map_err(|_| server.log())?;
         Ok(server)
     }
-}
 
-/// A running server, which is killed when this is dropped.
-pub struct Server {
-    pub child: Child,
-    pub client: Client,
-    log: Arc<Mutex<String>>,
-}
+    /// A process whose log, and so whose address, is the caller's to read.
+    pub fn unwatched(child: Child) -> Server {
+        Server { child, log: Arc::default(), client: Client::new("") }
+    }
 
-impl Server {
     /// What it has written to standard error so far.
     pub fn log(&self) -> String {
         self.log.lock().unwrap().clone()

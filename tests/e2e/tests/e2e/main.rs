@@ -11,6 +11,7 @@ mod gpu_machine_code;
 mod harness;
 mod invariance;
 mod keys;
+mod logs;
 mod operations;
 mod operator;
 mod parity;

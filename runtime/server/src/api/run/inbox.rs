@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use plimsoll_engine::{Event, Sink};
+use plimsoll_tenancy::audit::Receipt;
 use tokio::sync::Notify;
 
 use super::Usage;
@@ -24,7 +25,10 @@ pub(super) enum Pace {
     Batched,
 }
 
-pub(super) struct Inbox(Arc<Shared>);
+pub(super) struct Inbox {
+    shared: Arc<Shared>,
+    receipt: Option<Receipt>,
+}
 
 struct Shared {
     pace: Pace,
@@ -68,29 +72,36 @@ impl Shared {
 impl Inbox {
     pub fn new(recorder: Recorder, pace: Pace) -> Inbox {
         let mail = Mutex::new(Mail { events: VecDeque::new(), recorder: Some(recorder) });
-        Inbox(Arc::new(Shared { pace, mail, arrived: Notify::new() }))
+        Inbox { shared: Arc::new(Shared { pace, mail, arrived: Notify::new() }), receipt: None }
     }
 
     /// The engine's end.
     pub fn sink(&self) -> impl Sink + 'static {
-        let shared = self.0.clone();
+        let shared = self.shared.clone();
         move |index, event| shared.deliver(index, event)
     }
 
     /// Waits for events, and swaps them into `empty`.
     pub async fn receive(&self, empty: &mut VecDeque<(usize, Event)>) {
         while empty.is_empty() {
-            self.0.arrived.notified().await;
-            std::mem::swap(&mut self.0.mail().events, empty);
+            self.shared.arrived.notified().await;
+            std::mem::swap(&mut self.shared.mail().events, empty);
         }
     }
 
-    /// Records the request's end. That may write a file, so the engine's lock is not held.
-    pub fn finish(&self, outcome: Outcome, usage: Usage) {
-        let recorder = self.0.mail().recorder.take();
+    /// Records the request's end, without holding the engine's lock.
+    pub fn finish(&mut self, outcome: Outcome, usage: Usage) {
+        let recorder = self.shared.mail().recorder.take();
         if let Some(mut recorder) = recorder {
             recorder.usage(usage.cached, usage.completion);
-            recorder.finish(outcome);
+            self.receipt = recorder.finish(outcome);
+        }
+    }
+
+    /// Waits until that end is in the audit log, unless the log is failing.
+    pub async fn recorded(&mut self) {
+        if let Some(receipt) = self.receipt.take() {
+            receipt.written().await;
         }
     }
 }
@@ -98,7 +109,7 @@ impl Inbox {
 impl Drop for Inbox {
     /// An unfinished recorder records a cancellation: here, and not on the engine's thread.
     fn drop(&mut self) {
-        let recorder = self.0.mail().recorder.take();
+        let recorder = self.shared.mail().recorder.take();
         drop(recorder);
     }
 }

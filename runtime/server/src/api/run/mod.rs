@@ -45,18 +45,22 @@ pub(super) struct Run {
 }
 
 /// Records the job's admission, and hands it to the engine.
-pub(super) fn start(state: &State, caller: &Caller, job: &Job) -> Result<Run, ApiError> {
+pub(super) async fn start(state: &State, caller: &Caller, job: &Job) -> Result<Run, ApiError> {
     let usage = Usage { prompt: job.prompt_tokens(), ..Usage::default() };
-    let recorder = state.record(caller, usage.prompt);
+    let recorder = state.record(caller, usage.prompt).await;
     let recorder = recorder.map_err(|error| ApiError::unavailable("unavailable", error))?;
     let pace = match job.options.stream {
         true => Pace::Streamed,
         false if job.single_call || !job.options.stops.is_empty() => Pace::EveryToken,
         false => Pace::Batched,
     };
-    let inbox = Inbox::new(recorder, pace);
+    let mut inbox = Inbox::new(recorder, pace);
     let submitted = submit(state, caller, job, job.options.kv_transfer_params.as_ref(), &inbox);
-    let (submitted, offer) = submitted.inspect_err(|_| inbox.finish(Outcome::Rejected, usage))?;
+    if submitted.is_err() {
+        inbox.finish(Outcome::Rejected, usage);
+        inbox.recorded().await;
+    }
+    let (submitted, offer) = submitted?;
 
     let tokenizer = &state.text.tokenizer;
     let choices: Vec<_> =
@@ -154,6 +158,11 @@ impl Run {
             self.inbox.finish(if cut { Outcome::Length } else { Outcome::Stop }, self.usage);
         }
         Some(applied.map(|()| index))
+    }
+
+    /// Waits for the audit record of its end, so that no client has a whole reply before that.
+    pub async fn recorded(&mut self) {
+        self.inbox.recorded().await;
     }
 
     /// What a choice has gained since it was last taken.

@@ -42,12 +42,15 @@ pub(super) async fn respond(
         created: SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs()),
     };
     if reply.job.options.stream {
-        return stream::respond(reply, run);
+        return stream::respond(reply, run).await;
     }
+    let mut outcome = Ok(());
     while !run.is_finished() {
         run.ready().await;
-        while run.advance().transpose()?.is_some() {}
+        outcome = std::iter::from_fn(|| run.advance()).try_for_each(|applied| applied.map(drop));
     }
+    run.recorded().await;
+    outcome?;
 
     let parts: Vec<Part> = (0..run.choice_count()).map(|index| run.take(index)).collect();
     let options = &reply.job.options;

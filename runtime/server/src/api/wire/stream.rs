@@ -27,8 +27,10 @@ const PADDING_BLOCK: usize = 192;
 const FILLER: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
 
 /// The run has its first event, which may be a refusal.
-pub(super) fn respond(reply: Reply, mut run: Run) -> Result<Response, ApiError> {
-    let first = run.advance().transpose()?;
+pub(super) async fn respond(reply: Reply, mut run: Run) -> Result<Response, ApiError> {
+    let first = run.advance().transpose();
+    run.recorded().await;
+    let first = first?;
     let mut stream = Stream::new(reply, run);
     stream.open();
     if let Some(index) = first {
@@ -98,6 +100,7 @@ impl Stream {
                 }
             }
         }
+        self.run.recorded().await;
         Some(std::mem::take(&mut self.frame)).filter(|frame| !frame.is_empty())
     }
 
