@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shapes import FULL, REHEARSAL, SHAPES, Shape, Sizes
+from shapes import FULL, REHEARSAL, SHAPES, Row, Shape, Sizes
 
 
 def noise(*size: int) -> Tensor:
@@ -109,12 +109,14 @@ def measure_card(sizes: Sizes) -> dict[str, float]:
 
 
 def measure_model(shape: Shape, sizes: Sizes) -> dict[str, float]:
-    model, middle = Llama(shape), sizes.decode_prompt + sizes.decode_tokens // 2
-    return {
-        "decode": 1 / seconds(model.step(1, middle, 1), 30),
-        "batch_decode": sizes.batch / seconds(model.step(sizes.batch, middle, 1), 30),
-        "prefill": sizes.prefill_tokens / seconds(model.step(1, 0, sizes.prefill_tokens), 2),
-    }
+    model = Llama(shape)
+
+    def tokens_per_second(row: Row) -> float:
+        if not row.output:
+            return row.streams * row.prompt / seconds(model.step(row.streams, 0, row.prompt), 2)
+        return row.streams / seconds(model.step(row.streams, row.prompt + row.output // 2, 1), 30)
+
+    return {name: tokens_per_second(row) for name, row in sizes.rows_for(shape).items()}
 
 
 def main() -> None:

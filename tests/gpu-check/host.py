@@ -1,14 +1,13 @@
-"""Runs the packed programs against one deadline, and records how each step ended."""
+"""Runs the packed programs within one step's time, and says why one failed."""
 
-from __future__ import annotations
-
+import json
 import os
 import re
 import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,12 +15,27 @@ from typing import Any
 
 Json = Any
 Command = Sequence[str | Path]
-HERE = Path(__file__).resolve().parent
 SIMULATOR_NOTICE = "using the GPU simulator"
+KEPT_CHARACTERS = 2_000
+# What a step can do without, and the variables that say so. The least drastic are first.
+SWITCHES = {
+    "sandbox": {"PLIMSOLL_NO_SANDBOX": "true"},
+    "overlap": {"PLIMSOLL_CUDA_OVERLAP": "false"},
+    "graphs": {"PLIMSOLL_CUDA_GRAPHS": "false"},
+    "queueing": {"PLIMSOLL_CUDA_QUEUEING": "false"},
+}
 
 
 class Failed(Exception):
-    """A step went wrong."""
+    """A step went wrong. The first line says how."""
+
+
+class Overdue(Failed):
+    """A step went past its own limit."""
+
+
+class Unfinished(Exception):
+    """The time ended before a step could pass or fail."""
 
 
 class Skipped(Exception):
@@ -29,11 +43,18 @@ class Skipped(Exception):
 
 
 @dataclass
-class Step:
-    name: str
-    outcome: str
-    seconds: float
-    detail: Json
+class Host:
+    """What every step of a run shares."""
+
+    # The unpacked archive, and the folder of the small checkpoints.
+    folder: Path
+    checkpoints: Path
+    # On the monotonic clock. A signal brings it forward.
+    deadline: float
+    # A factor on each step's limit.
+    patience: float = 1
+    simulator: Path | None = None
+    smollm2: Path | None = None
 
 
 @dataclass
@@ -42,77 +63,99 @@ class Process:
     folder: Path
 
     def read(self, stream: str) -> str:
-        return (self.folder / stream).read_text(errors="replace")
+        return (self.folder / stream).read_text("utf-8", errors="replace")
 
-    def failure(self, reason: str) -> Failed:
-        return Failed(f"{reason}\n{self.read('out')[-3000:]}{self.read('err')[-3000:]}")
+    def log(self) -> Iterator[tuple[str, Json]]:
+        """Each line of standard error, and its fields if it is JSON."""
+        for line in self.read("err").splitlines():
+            try:
+                yield line, json.loads(line) if line.startswith("{") else {}
+            except ValueError:
+                yield line, {}
+
+    def account(self, error: Exception) -> str:
+        """`error` and the program's own error on one line, and then the end of its output."""
+        log = list(self.log())
+        lines = [line for line, fields in log if "kernel" not in fields]
+        errors = [line for line, fields in log if line.startswith("error: ") or fields.get("level") == "ERROR"]
+        cases = [line for line in self.read("out").splitlines() if line.startswith("FAIL ")]
+        launched = [fields["kernel"] for _, fields in log if "kernel" in fields]
+        # A program that ends by itself names any kernel that it blames.
+        was_cut_off = isinstance(error, Overdue | Unfinished) or (self.child.poll() or 0) < 0
+        stuck = [f"the last kernel launched was {launched[-1]}"] if launched and was_cut_off else []
+        first, _, rest = str(error).partition("\n")
+        tails = [rest, self.read("out")[-KEPT_CHARACTERS:], "\n".join(lines)[-KEPT_CHARACTERS:]]
+        return "\n".join(filter(None, ["; ".join([first, *errors[:1], *cases, *stuck]), *tails]))
 
 
 @dataclass
-class Host:
-    deadline: float
-    simulator: Path | None
-    on_step: Callable[[Step], None]
-    steps: list[Step] = field(default_factory=list)
+class Attempt:
+    """One try at one step."""
 
-    def step(self, name: str, work: Callable[[], Json]) -> Json:
-        """What `work` returns, or None if it failed or was skipped."""
-        start = time.monotonic()
-        try:
-            outcome, detail = "passed", work()
-        except Skipped as reason:
-            outcome, detail = "SKIPPED", str(reason)
-        except (Failed, OSError, ValueError, KeyError) as error:
-            outcome, detail = "FAILED", f"{type(error).__name__}: {error}"
-        step = Step(name, outcome, round(time.monotonic() - start, 1), detail)
-        self.steps.append(step)
-        self.on_step(step)
-        return detail if outcome == "passed" else None
+    host: Host
+    limit: float
+    without: frozenset[str] = frozenset()
+    began: float = field(default_factory=time.monotonic)
+
+    def check_time(self) -> None:
+        if time.monotonic() - self.began > self.limit:
+            raise Overdue(f"over its limit of {self.limit:g} s")
+        if time.monotonic() > self.host.deadline:
+            raise Unfinished("the run's time ended")
+
+    def environment(self, own: dict[str, str]) -> dict[str, str]:
+        # The binaries read every flag from the environment too.
+        variables = {name: value for name, value in os.environ.items() if not name.startswith("PLIMSOLL_")}
+        if self.host.simulator:
+            variables["LD_LIBRARY_PATH"] = str(self.host.simulator)
+            variables["GPU_SIM_DEVICES"] = variables.get("GPU_SIM_DEVICES") or "8"
+        if "queueing" in self.without:
+            variables["PLIMSOLL_LOG_LEVEL"] = "trace"
+        for switch in self.without:
+            variables |= SWITCHES[switch]
+        return variables | own
 
     @contextmanager
-    def started(self, command: Command, fixture: str = "") -> Iterator[Process]:
-        """The process and all that it starts are killed on leaving."""
-        if time.monotonic() > self.deadline:
-            raise Failed("no time was left to start")
-        # The binaries read every flag from the environment too.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("PLIMSOLL_")}
-        environment["FIXTURE"] = fixture
-        if self.simulator:
-            environment["LD_LIBRARY_PATH"] = str(self.simulator)
+    def started(self, command: Command, **variables: str) -> Iterator[Process]:
+        """A failure inside gains the process's account. It and all that it starts are killed on leaving."""
+        self.check_time()
         with tempfile.TemporaryDirectory() as temporary:
-            folder = Path(temporary)
+            folder, environment = Path(temporary), self.environment(variables)
             with (folder / "out").open("wb") as out, (folder / "err").open("wb") as err:
-                child = subprocess.Popen(command, env=environment, stdout=out, stderr=err, start_new_session=True)
+                child = subprocess.Popen(
+                    command, env=environment, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True
+                )
             process = Process(child, folder)
             try:
                 yield process
+            except (Failed, Unfinished) as error:
+                raise type(error)(process.account(error)) from None
             finally:
-                with suppress(ProcessLookupError):
+                # A process that is stuck in the driver may outlive the signal.
+                with suppress(ProcessLookupError, subprocess.TimeoutExpired):
                     os.killpg(child.pid, signal.SIGKILL)
-                child.wait()
-            if not self.simulator and SIMULATOR_NOTICE in process.read("err"):
+                    child.wait(5)
+            if not self.host.simulator and SIMULATOR_NOTICE in process.read("err"):
                 raise Failed("the library path selects the simulator, not a GPU")
 
-    def output(self, command: Command, fixture: str = "", most_seconds: float = float("inf")) -> str:
-        """What a command that must succeed prints."""
-        with self.started(command, fixture) as process:
-            try:
-                status = process.child.wait(min(most_seconds, self.deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                raise process.failure("out of time") from None
-            if status:
-                raise process.failure(f"exit status {status}")
-            return process.read("out")
+    def finish(self, process: Process) -> str:
+        """What a process that must succeed prints."""
+        while (status := process.child.poll()) is None:
+            self.check_time()
+            time.sleep(0.02)
+        if status:
+            raise Failed(f"exit status {status}" if status > 0 else f"ended by signal {-status}")
+        return process.read("out")
 
-    @contextmanager
-    def serving(self, command: Command, fixture: str) -> Iterator[str]:
-        """The URL of a server on a free loopback port."""
-        with self.started([*command, "--listen", "127.0.0.1:0"], fixture) as process:
-            while not (found := re.search(r"listening on (http://[\d.:]+)[^\d]", process.read("err"))):
-                if process.child.poll() is not None or time.monotonic() > self.deadline:
-                    raise process.failure("the server did not start")
-                time.sleep(0.05)
-            try:
-                yield found[1]
-            except Failed as error:
-                raise process.failure(str(error)) from None
+    def output(self, command: Command, **variables: str) -> str:
+        with self.started(command, **variables) as process:
+            return self.finish(process)
+
+    def address(self, process: Process, words: str) -> str:
+        """The loopback address that a server logs after these words."""
+        while not (found := re.search(rf"{words}(127\.0\.0\.1:\d+)\D", process.read("err"))):
+            if process.child.poll() is not None:
+                raise Failed("the server did not start")
+            self.check_time()
+            time.sleep(0.05)
+        return found[1]

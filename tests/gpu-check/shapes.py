@@ -14,6 +14,7 @@ class Shape:
     kv_heads: int
     head_dim: int
     ffn: int
+    context: int
 
     @property
     def layer_weights(self) -> int:
@@ -32,26 +33,57 @@ class Shape:
         return self.layers * layer + 2 * self.vocab * self.hidden
 
 
-# By the name of the binary that serves each.
+TARGET_MODEL = "llama-8b"
+REHEARSAL_MODEL = "smollm2-h100"
+# By the name of the binary that serves each, and in the order in which they run.
 SHAPES = {
-    "smollm2-h100": Shape(49_152, 576, 30, 9, 3, 64, 1_536),
-    "llama-1b": Shape(128_256, 2_048, 16, 32, 8, 64, 8_192),
-    "llama-8b": Shape(128_256, 4_096, 32, 32, 8, 128, 14_336),
+    TARGET_MODEL: Shape(128_256, 4_096, 32, 32, 8, 128, 14_336, 32_768),
+    "llama-1b": Shape(128_256, 2_048, 16, 32, 8, 64, 8_192, 32_768),
+    REHEARSAL_MODEL: Shape(49_152, 576, 30, 9, 3, 64, 1_536, 8_192),
 }
+
+
+@dataclass(frozen=True)
+class Row:
+    """Streams that decode `output` tokens each, or else only prefill."""
+
+    streams: int
+    prompt: int
+    output: int
+
+    def __str__(self) -> str:
+        return f"{self.streams}x{self.prompt}+{self.output}"
 
 
 @dataclass(frozen=True)
 class Sizes:
     """What both engines are timed on."""
 
-    decode_prompt: int
-    decode_tokens: int
-    batch: int
-    prefill_tokens: int
+    rows: dict[str, Row]
     copy_bytes: int
     matmul_side: int
     rounds: int
 
+    def rows_for(self, shape: Shape) -> dict[str, Row]:
+        """Those that fit its window."""
+        return {name: row for name, row in self.rows.items() if row.prompt + row.output < shape.context}
 
-FULL = Sizes(128, 128, 32, 4_096, 2 << 30, 8_192, 3)
-REHEARSAL = Sizes(2, 3, 2, 17, 1 << 20, 64, 1)
+
+FULL = Sizes(
+    rows={
+        "decode": Row(1, 128, 128),
+        "batch_decode": Row(32, 128, 128),
+        "wide_decode": Row(128, 128, 64),
+        "long_decode": Row(1, 30_000, 64),
+        "prefill": Row(1, 4_096, 0),
+    },
+    copy_bytes=2 << 30,
+    matmul_side=8_192,
+    rounds=3,
+)
+REHEARSAL = Sizes(
+    rows={"decode": Row(1, 2, 3), "batch_decode": Row(2, 2, 3), "prefill": Row(1, 17, 0)},
+    copy_bytes=1 << 20,
+    matmul_side=64,
+    rounds=1,
+)
