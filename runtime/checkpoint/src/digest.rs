@@ -37,6 +37,7 @@ impl Weights {
         for hash in self.piece_hashes(threads) {
             field(hash.as_bytes());
         }
+        self.check_unchanged()?;
         Ok(format!("blake3:{}", all.finalize().to_hex()))
     }
 

@@ -15,6 +15,8 @@ pub enum Error {
     Pickle(PathBuf),
     #[error("{} is cut short: it has {found} bytes and needs {needed}", path.display())]
     CutShort { path: PathBuf, found: u64, needed: u64 },
+    #[error("{} changed while the model was loading; start again once it is in place", .0.display())]
+    Changed(PathBuf),
     #[error("{} is not valid: {reason}", path.display())]
     Malformed { path: PathBuf, reason: String },
     #[error("the spec needs the tensor {0}, which the checkpoint lacks")]

@@ -6,9 +6,11 @@ mod digest;
 mod error;
 mod expectations;
 mod hub;
+mod mapping;
 mod matrix;
 mod random;
 mod shard;
+mod stamp;
 #[cfg(test)]
 mod tests;
 mod weights;

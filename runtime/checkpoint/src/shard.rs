@@ -1,12 +1,13 @@
 //! One mapped safetensors file.
 
 use std::fs::File;
+use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use memmap2::{Mmap, UncheckedAdvice};
 use safetensors::tensor::Metadata;
 
+use crate::mapping::Mapping;
 use crate::{Error, Result};
 
 /// The format's own limit.
@@ -15,7 +16,8 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 const PREFIX_BYTES: usize = 8;
 
 pub(crate) struct Shard {
-    map: Mmap,
+    path: PathBuf,
+    map: Mapping,
     /// Where the tensors' offsets count from.
     pub(crate) data_start: usize,
 }
@@ -24,10 +26,7 @@ impl Shard {
     /// Maps a file and checks that its header describes exactly its bytes.
     pub(crate) fn open(path: &Path) -> Result<(Self, Metadata)> {
         let file = File::open(path).map_err(Error::io(path))?;
-        #[allow(unsafe_code)]
-        // SAFETY: the mapping is read-only, and lives only while the model loads. Checkpoints are
-        // replaced by rename, never rewritten in place, by this crate and by the hub's own tools.
-        let map = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
+        let map = Mapping::new(&file).map_err(Error::io(path))?;
         let found = map.len() as u64;
         let cut_short = |needed| Error::CutShort { path: path.to_owned(), found, needed };
 
@@ -42,7 +41,9 @@ impl Shard {
         let data_start = PREFIX_BYTES + header_bytes as usize;
         let header =
             map.get(PREFIX_BYTES..data_start).ok_or_else(|| cut_short(data_start as u64))?;
-        let metadata: Metadata = serde_json::from_slice(header)
+        // The parser reads bytes twice, so it gets a copy that nothing can change.
+        let header = header.to_vec();
+        let metadata: Metadata = serde_json::from_slice(&header)
             .map_err(|error| Error::malformed(path, format!("its header is wrong: {error}")))?;
 
         let needed = (data_start as u64).saturating_add(metadata.data_len() as u64);
@@ -53,7 +54,15 @@ impl Shard {
             let reason = format!("it has {found} bytes, but its header describes {needed}");
             return Err(Error::malformed(path, reason));
         }
-        Ok((Self { map, data_start }, metadata))
+        Ok((Self { path: path.to_owned(), map, data_start }, metadata))
+    }
+
+    /// Fails if any read so far did not get the file's bytes.
+    pub(crate) fn check_reads(&self) -> Result<()> {
+        match self.map.has_failed() {
+            true => Err(Error::io(&self.path)(io::Error::other("part of it could not be read"))),
+            false => Ok(()),
+        }
     }
 
     pub(crate) fn span(&self, range: Range<usize>) -> Span<'_> {
@@ -63,7 +72,7 @@ impl Shard {
 
 /// Bytes of a shard. Their pages leave the resident set when the span is dropped.
 pub(crate) struct Span<'a> {
-    map: &'a Mmap,
+    map: &'a Mapping,
     range: Range<usize>,
 }
 
@@ -79,11 +88,7 @@ impl Span<'_> {
             return;
         }
         let start = self.range.start + part.start;
-        #[allow(unsafe_code)]
-        // SAFETY: the range is inside a shared, read-only file mapping, so a later access faults
-        // the same bytes back in. A refusal costs only memory.
-        let _ =
-            unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, length) };
+        self.map.release(start..start + length);
     }
 }
 

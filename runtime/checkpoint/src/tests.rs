@@ -107,6 +107,47 @@ fn a_file_cut_anywhere_is_called_cut_short() {
 }
 
 #[test]
+fn a_checkpoint_that_changes_after_it_is_opened_gives_an_error_and_no_signal() {
+    let changes: [(&str, fn(&Path) -> std::io::Result<()>); 6] = [
+        ("c.safetensors", |path| fs::File::options().write(true).open(path)?.set_len(783)),
+        ("c.safetensors", |path| fs::write(path, "")),
+        ("c.safetensors", |path| fs::write(path, vec![7; fs::read(path)?.len()])),
+        ("c.safetensors", |path| fs::rename(path.with_file_name("spare"), path)),
+        (INDEX, |path| fs::remove_file(path)),
+        (CONFIG, |path| fs::write(path, "{}")),
+    ];
+    for (name, change) in changes {
+        let dir = sharded(&three_formats());
+        let shard = dir.path().join("c.safetensors");
+        fs::copy(&shard, dir.path().join("spare")).unwrap();
+        // A clock's tick may be longer than this test.
+        fs::File::open(&shard).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        let weights = Weights::open(dir.path()).unwrap();
+        let matrix = weights.matrix("c", 17, 783).unwrap();
+        weights.check_unchanged().unwrap();
+        change(&dir.path().join(name)).unwrap();
+        matrix.read_f32(16, &mut [0.0; 783]);
+        let complaint = format!("{name} changed while the model was loading");
+        assert_fails(weights.check_unchanged(), &complaint);
+        assert_fails(weights.digest(dir.path(), 2), &complaint);
+    }
+}
+
+#[test]
+fn a_read_that_failed_is_an_error_though_the_file_looks_as_it_did() {
+    let dir = single(&three_formats());
+    let path = dir.path().join(SINGLE);
+    let (whole, written) = (fs::read(&path).unwrap(), path.metadata().unwrap().modified().unwrap());
+    let [hit, spared] = [(); 2].map(|()| Weights::open(dir.path()).unwrap());
+    fs::write(&path, "").unwrap();
+    hit.matrix("a", 17, 783).unwrap().read_f32(16, &mut [0.0; 783]);
+    fs::write(&path, whole).unwrap();
+    fs::File::open(&path).unwrap().set_modified(written).unwrap();
+    assert_fails(hit.check_unchanged(), "part of it could not be read");
+    spared.check_unchanged().unwrap();
+}
+
+#[test]
 fn each_broken_folder_names_its_cause() {
     let dir = sharded(&three_formats());
     let path = |name| dir.path().join(name);

@@ -12,7 +12,8 @@ use serde::Deserialize;
 use crate::matrix::{FP8_BLOCK, Format, Fp8Matrix, Fp8Values, Matrix, Values};
 use crate::random::Random;
 use crate::shard::{Shard, Span};
-use crate::{Error, Result};
+use crate::stamp::Stamp;
+use crate::{CONFIG, EXTRAS, Error, Result, TOKENIZER};
 
 pub(crate) const SINGLE: &str = "model.safetensors";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
@@ -22,6 +23,8 @@ pub struct Weights {
     shards: Vec<Shard>,
     pub(crate) tensors: BTreeMap<String, Tensor>,
     seed: Option<u64>,
+    /// Of every file that can change an answer, with the shards last.
+    stamps: Vec<Stamp>,
 }
 
 pub(crate) struct Tensor {
@@ -37,17 +40,25 @@ impl Weights {
     /// Maps a folder's safetensors, single or sharded, and checks that each file is whole.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref();
-        let mut weights = Self { shards: Vec::new(), tensors: BTreeMap::new(), seed: None };
-        for file in shard_names(dir)? {
-            weights.add_shard(&dir.join(file))?;
-        }
-        Ok(weights)
+        let others = [CONFIG, TOKENIZER, INDEX].into_iter().chain(EXTRAS);
+        let stamps = others.map(|name| Stamp::of(dir.join(name))).collect();
+        let mut weights = Self { shards: Vec::new(), tensors: BTreeMap::new(), seed: None, stamps };
+        let added =
+            shard_names(dir)?.iter().try_for_each(|file| weights.add_shard(&dir.join(file)));
+        weights.check_unchanged().and(added).map(|()| weights)
+    }
+
+    /// Fails if a file of the checkpoint has changed since [`Weights::open`], or could not be read.
+    /// Whatever was made from it, an error included, then means nothing.
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.stamps.iter().rev().try_for_each(Stamp::check)?;
+        self.shards.iter().try_for_each(Shard::check_reads)
     }
 
     /// Weights that depend only on the seed and each tensor's name, scaled to keep activations
     /// near unit size. They say nothing of a model's answers.
     pub fn random(seed: u64) -> Self {
-        Self { shards: Vec::new(), tensors: BTreeMap::new(), seed: Some(seed) }
+        Self { shards: Vec::new(), tensors: BTreeMap::new(), seed: Some(seed), stamps: Vec::new() }
     }
 
     /// A one-dimensional tensor.
@@ -115,6 +126,7 @@ impl Weights {
     }
 
     fn add_shard(&mut self, path: &Path) -> Result<()> {
+        self.stamps.push(Stamp::of(path.to_owned()));
         let (shard, metadata) = Shard::open(path)?;
         for (name, info) in metadata.tensors() {
             if self.tensors.contains_key(&name) {

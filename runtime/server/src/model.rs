@@ -109,7 +109,9 @@ impl Deployment {
         options: &LoadOptions,
     ) -> Result<Box<dyn Backend>> {
         let load = self.worker(options.role)?.load;
-        let backend = load(weights, options.threads.map(NonZero::get)).map_err(|e| anyhow!(e))?;
+        let backend = load(weights, options.threads.map(NonZero::get));
+        weights.check_unchanged()?;
+        let backend = backend.map_err(|error| anyhow!(error))?;
         Expectations::parse(self.expectations)?.check_all_read(weights)?;
         Ok(backend)
     }
@@ -144,6 +146,7 @@ impl Deployment {
             || Text::load(dir, &text_options),
             || self.engine(self.backend(weights, options)?, options),
         );
+        weights.check_unchanged()?;
         Ok(Model { engine: engine?, text: text? })
     }
 }

@@ -141,6 +141,25 @@ fn a_sighup_while_it_starts_does_not_end_the_server() {
 }
 
 #[test]
+fn weights_that_are_cut_while_they_load_are_an_error_and_not_a_signal() {
+    let (dir, fixture) = copy();
+    let config = dir.path("config.json");
+    fs::remove_file(&config).unwrap();
+    assert!(Command::new("mkfifo").arg(&config).status().unwrap().success());
+    let child = fixture.serving(&[]).stderr(Stdio::piped()).spawn().unwrap();
+    // The server has mapped its weights, and waits at this pipe until it is closed.
+    let mut pipe = fs::File::create(&config).unwrap();
+    fs::write(dir.path("model.safetensors"), "").unwrap();
+    dir.replace("config.json", original("config.json"));
+    pipe.write_all(&original("config.json")).unwrap();
+    drop(pipe);
+    let output = child.wait_with_output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(1), "{said}");
+    assert!(said.contains("model.safetensors changed while the model was loading"), "{said}");
+}
+
+#[test]
 fn with_weights_or_offline_the_hub_is_never_asked() {
     let (hub, home) = (TcpListener::bind("127.0.0.1:0").unwrap(), Folder::new());
     let fixture = (Fixture::cpu("smollm2").env("HF_HUB_CACHE", home.path("hub")))
