@@ -199,7 +199,9 @@ impl Driver {
                 reply(moved.clone().unwrap_or(Err(PieceError::Gone)));
                 _ = moved?;
             }
-            Command::EndImport { sequence, complete } => scheduler.end_import(sequence, complete),
+            Command::EndImport { sequence, end } => scheduler.end_import(sequence, end),
+            Command::Tether { sequence, guard } => scheduler.tether(sequence, guard),
+            Command::Resume { sequence, source } => scheduler.resume(sequence, source),
             Command::Claim { hold, claim } => scheduler.claim(hold, claim),
             Command::Read { hold, claim, piece, reply } => {
                 match scheduler.read(backend, hold, claim, &piece) {

@@ -31,7 +31,7 @@ pub use event::{Ended, Event, Failure, Finish, Sink, Token};
 pub use rejection::Rejection;
 pub use request::{Constraint, Request, Sampling, Tenant, TenantLimits};
 pub use status::{Health, Settings, Stats};
-pub use transfer::{Export, HoldId, Import, Piece, PieceError};
+pub use transfer::{Export, HoldId, Import, Piece, PieceError, Postponed};
 
 #[cfg(test)]
 mod tests;

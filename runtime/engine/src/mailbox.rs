@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::gate::TenantId;
 use crate::sequence::SequenceId;
-use crate::transfer::{HoldId, Piece, Reply};
+use crate::transfer::{HoldId, ImportEnd, Piece, Reply, Source};
 use crate::{Admitted, Event, Failure, Health, PieceError, Sink, Stats};
 
 pub(crate) enum Command {
@@ -30,7 +30,15 @@ pub(crate) enum Command {
     },
     EndImport {
         sequence: SequenceId,
-        complete: bool,
+        end: ImportEnd,
+    },
+    Tether {
+        sequence: SequenceId,
+        guard: Box<dyn Send>,
+    },
+    Resume {
+        sequence: SequenceId,
+        source: Option<Source>,
     },
     Claim {
         hold: HoldId,

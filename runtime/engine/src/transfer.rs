@@ -11,11 +11,16 @@ use crate::sequence::SequenceId;
 /// Names a prefill worker's held pages. The caller chooses it, at random.
 pub type HoldId = u128;
 
+/// Begins an import. It is called on the engine's thread, once the sequence has pages.
+pub(crate) type Source = Box<dyn FnOnce(Import) + Send>;
+
 /// A sequence's part in a hand-off.
 #[derive(Default)]
 pub(crate) struct Transfer {
     pub hold: Option<(HoldId, Duration)>,
-    pub source: Option<Box<dyn FnOnce(Import) + Send>>,
+    pub source: Option<Source>,
+    /// Only ever dropped, with the sequence.
+    pub tether: Option<Box<dyn Send>>,
     pub recompute_limit: Option<u32>,
     /// An import began and did not supply every row.
     pub interrupted: bool,
@@ -50,13 +55,41 @@ pub struct Import {
     pub(crate) rows: Range<usize>,
     pub(crate) page: usize,
     pub(crate) row_bytes: Arc<[usize]>,
-    pub(crate) complete: bool,
+    pub(crate) end: ImportEnd,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ImportEnd {
+    Abandoned,
+    Postponed,
+    /// By the peer's word.
+    Complete,
+}
+
+/// A sequence that waits for its peer, with no pages and no place in the batch. Dropping this
+/// abandons the hand-off.
+pub struct Postponed {
+    mailbox: Arc<Mailbox>,
+    sequence: SequenceId,
+    source: Option<Source>,
 }
 
 impl Import {
     /// The rows that every layer needs: the prompt's, less a cached prefix and the last.
     pub fn rows(&self) -> Range<usize> {
         self.rows.clone()
+    }
+
+    /// Has `guard` dropped on the engine's thread when the sequence ends, so that a transfer which
+    /// is waiting for its peer can learn of it.
+    pub fn tether(&self, guard: impl Send + 'static) {
+        self.mailbox.post(Command::Tether { sequence: self.sequence, guard: Box::new(guard) });
+    }
+
+    /// Gives up the pages, and any rows in them, until the peer is ready.
+    pub fn postpone(mut self) -> Postponed {
+        self.end = ImportEnd::Postponed;
+        Postponed { mailbox: self.mailbox.clone(), sequence: self.sequence, source: None }
     }
 
     /// Writes the next rows of a layer.
@@ -72,13 +105,28 @@ impl Import {
 
     /// Reports that the peer has sent everything. The engine believes only its own count.
     pub fn finish(mut self) {
-        self.complete = true;
+        self.end = ImportEnd::Complete;
     }
 }
 
 impl Drop for Import {
     fn drop(&mut self) {
-        self.mailbox.post(Command::EndImport { sequence: self.sequence, complete: self.complete });
+        self.mailbox.post(Command::EndImport { sequence: self.sequence, end: self.end });
+    }
+}
+
+impl Postponed {
+    /// Puts the sequence back in its place in the queue, as [`Admitted::import`] would.
+    ///
+    /// [`Admitted::import`]: crate::Admitted::import
+    pub fn resume(mut self, begin: impl FnOnce(Import) + Send + 'static) {
+        self.source = Some(Box::new(begin));
+    }
+}
+
+impl Drop for Postponed {
+    fn drop(&mut self) {
+        self.mailbox.post(Command::Resume { sequence: self.sequence, source: self.source.take() });
     }
 }
 

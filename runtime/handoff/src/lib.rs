@@ -5,11 +5,14 @@
 //! and has its own engine write and count them. Whatever goes wrong, no row is read: the prompt is
 //! computed again, or the request fails.
 
+mod client;
 mod credentials;
 mod decode;
 mod error;
+mod peers;
 mod prefill;
 mod protocol;
+mod sightings;
 mod ticket;
 
 mod proto {
@@ -25,6 +28,7 @@ pub use credentials::{Credentials, Files, Role};
 pub use decode::{Claims, Decode};
 pub use error::{CredentialError, Error};
 pub use prefill::{Offer, Prefill};
+pub use sightings::Sightings;
 
 /// The largest HTTP/2 frame. The default, 16 KiB, costs a system call for each.
 const FRAME_BYTES: u32 = 1 << 20;
@@ -39,6 +43,8 @@ pub struct Worker {
     pub credentials: Arc<dyn Fn() -> Arc<Credentials> + Send + Sync>,
     /// How long the peer may make no progress.
     pub patience: Duration,
+    /// The file descriptors that its connections may take: at least two.
+    pub sockets: usize,
 }
 
 fn unix_time() -> Duration {

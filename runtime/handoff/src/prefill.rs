@@ -15,16 +15,13 @@ use tonic::transport::Server;
 use tonic::{Request, Response, Status};
 
 use crate::proto::handoff_server::{Handoff, HandoffServer};
-use crate::proto::{Frame, Wanted};
+use crate::proto::{Frame, Released, Unwanted, Wanted};
 use crate::protocol::{Layout, Seal, send};
 use crate::ticket::{Build, Subject, Ticket};
 use crate::{Error, FRAME_BYTES, Worker, unix_time};
 
 /// The transfers that read at once; more wait their turn. This bounds their memory.
 const SENDS: usize = 8;
-
-/// The connections that may be in their TLS handshake at once.
-const HANDSHAKES: usize = 256;
 
 /// A prefill worker's end of the hand-off.
 pub struct Prefill {
@@ -37,6 +34,7 @@ pub struct Prefill {
 /// The pages that one request will leave held. Dropping it without taking its tickets frees them.
 pub struct Offer {
     prefill: Arc<Prefill>,
+    tenant: Arc<str>,
     holds: Vec<Option<(HoldId, Subject)>>,
 }
 
@@ -69,7 +67,7 @@ impl Prefill {
                 admitted.hold(index, *id, self.lifetime);
             }
         }
-        Offer { prefill: self.clone(), holds }
+        Offer { prefill: self.clone(), tenant: tenant.name.clone(), holds }
     }
 
     /// Serves pulls until the future is dropped.
@@ -98,7 +96,11 @@ impl Offer {
         let (credentials, build) = ((worker.credentials)(), Build::of(&worker.fingerprint));
         let (address, expires) = (*address, unix_time().saturating_add(*lifetime));
         let sign = |(hold, subject)| {
-            credentials.tickets.sign(Ticket { hold, expires, address, build }, &subject)
+            credentials.tickets.sign(
+                Ticket { hold, expires, address, build },
+                &self.tenant,
+                &subject,
+            )
         };
         self.holds.drain(..).map(|hold| hold.map(sign)).collect()
     }
@@ -138,6 +140,13 @@ impl Handoff for Prefill {
         });
         Ok(Response::new(Box::pin(stream::poll_fn(move |context| receiver.poll_recv(context)))))
     }
+
+    async fn release(&self, request: Request<Unwanted>) -> Result<Response<Released>, Status> {
+        for hold in request.get_ref().holds.as_chunks().0 {
+            drop(self.worker.engine.export(HoldId::from_le_bytes(*hold)));
+        }
+        Ok(Response::new(Released {}))
+    }
 }
 
 impl From<Error> for Status {
@@ -152,7 +161,8 @@ impl From<Error> for Status {
 
 /// Accepts connections from workers that the CA signed, and gives them to `service`.
 pub(crate) async fn serve(worker: Worker, listener: TcpListener, service: Arc<impl Handoff>) {
-    let patience = worker.patience;
+    // Anyone can begin a handshake. The other half is for workers, which each open only a few.
+    let (patience, most_handshakes) = (worker.patience, worker.sockets / 2);
     let sockets = stream::unfold(listener, async |listener| {
         loop {
             match listener.accept().await {
@@ -166,7 +176,7 @@ pub(crate) async fn serve(worker: Worker, listener: TcpListener, service: Arc<im
         _ = socket.set_nodelay(true);
         timeout(patience, (worker.credentials)().acceptor.accept(socket))
     });
-    let connections = handshakes.buffer_unordered(HANDSHAKES).filter_map(async |accepted| {
+    let connections = handshakes.buffer_unordered(most_handshakes).filter_map(async |accepted| {
         let accepted = accepted.map_err(std::io::Error::from).flatten();
         accepted.inspect_err(|error| tracing::warn!(%error, "refused a hand-off connection")).ok()
     });

@@ -7,11 +7,13 @@ use plimsoll_engine::HoldId;
 
 use crate::{CredentialError, Error};
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// The version, the hold, the expiry, the address and port, and the build.
 const BODY_BYTES: usize = 1 + 16 + 8 + 16 + 2 + 16;
-const TICKET_BYTES: usize = BODY_BYTES + blake3::OUT_LEN;
+/// Two MACs follow, each of all before it: one with the subject, then one with the tenant alone.
+const TICKET_BYTES: usize = BODY_BYTES + 2 * blake3::OUT_LEN;
+pub(crate) const TICKET_DIGITS: usize = 2 * TICKET_BYTES;
 
 /// The shortest secret that a ticket key may be made from.
 const MIN_SECRET_BYTES: usize = 32;
@@ -105,13 +107,15 @@ impl TicketKeys {
         if keys.is_empty() { Err(CredentialError::NoKey) } else { Ok(TicketKeys(keys)) }
     }
 
-    pub fn sign(&self, ticket: Ticket, subject: &Subject) -> String {
+    pub fn sign(&self, ticket: Ticket, tenant: &str, subject: &Subject) -> String {
         let mut bytes = ticket.to_bytes();
-        bytes.extend(mac(&self.0[0], &bytes, subject).as_bytes());
+        for subject in [subject, &Subject::of(tenant, &[])] {
+            bytes.extend(mac(&self.0[0], &bytes, subject).as_bytes());
+        }
         hex::encode(bytes)
     }
 
-    /// No field of a ticket is looked at before its MAC has been checked.
+    /// A ticket for this tenant's exact prompt, which allows its pages to be read.
     pub fn verify(
         &self,
         text: &str,
@@ -119,9 +123,32 @@ impl TicketKeys {
         build: Build,
         now: Duration,
     ) -> Result<Ticket, Error> {
+        self.open(text, BODY_BYTES, subject, build, now)
+    }
+
+    /// A ticket for any prompt of this tenant's, which allows its pages to be freed.
+    pub fn verify_owner(
+        &self,
+        text: &str,
+        tenant: &str,
+        build: Build,
+        now: Duration,
+    ) -> Result<Ticket, Error> {
+        self.open(text, BODY_BYTES + blake3::OUT_LEN, &Subject::of(tenant, &[]), build, now)
+    }
+
+    /// No field of a ticket is looked at before the MAC that starts at `at` has been checked.
+    fn open(
+        &self,
+        text: &str,
+        at: usize,
+        subject: &Subject,
+        build: Build,
+        now: Duration,
+    ) -> Result<Ticket, Error> {
         let mut bytes = [0; TICKET_BYTES];
         hex::decode_to_slice(text, &mut bytes).map_err(|_| Error::InvalidTicket)?;
-        let (body, tag) = bytes.split_at(BODY_BYTES);
+        let (body, tag) = bytes[..at + blake3::OUT_LEN].split_at(at);
         // `blake3::Hash` compares in constant time.
         if !self.0.iter().any(|key| mac(key, body, subject) == *tag) {
             return Err(Error::InvalidTicket);

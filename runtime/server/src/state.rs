@@ -17,7 +17,7 @@ use crate::deployment::Deployment;
 use crate::metrics::Metrics;
 use crate::model::{Identity, Model};
 pub use crate::recorder::{Outcome, Recorder};
-use crate::split::Split;
+use crate::split::{Split, Tickets};
 
 /// A serving process.
 pub struct State {
@@ -58,6 +58,8 @@ pub struct Caller {
     /// Made here, so that no client can choose it.
     pub request_id: Arc<str>,
     pub arrived: Instant,
+    /// Only at a decode worker.
+    pub tickets: Option<Tickets>,
 }
 
 impl State {

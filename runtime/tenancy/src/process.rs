@@ -1,5 +1,7 @@
-//! The process's own limits and signals.
+//! The process's own limits, descriptors and signals.
 #![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, AsRawFd};
 
 /// Keeps memory, which holds prompts, out of core dumps and away from the user's other processes.
 pub fn disable_core_dumps() -> bool {
@@ -29,6 +31,18 @@ pub fn allow_open_files(wanted: u64) -> u64 {
 /// The descriptors that are open, or the standard three where the system does not list them.
 pub fn open_files() -> u64 {
     std::fs::read_dir("/proc/self/fd").map_or(3, |open| open.count() as u64)
+}
+
+/// Whether the kernel still holds bytes for this TCP socket that it has not sent. They are lost if
+/// a container's network goes with its process. Only Linux says.
+pub fn has_unsent_bytes(socket: impl AsFd) -> bool {
+    let (socket, mut unsent) = (socket.as_fd().as_raw_fd(), 0 as libc::c_int);
+    #[cfg(target_os = "linux")]
+    // SAFETY: this request writes one `int`, and the pointer is to a live one.
+    unsafe {
+        libc::ioctl(socket, libc::SIOCOUTQNSD as _, &mut unsent)
+    };
+    unsent > 0
 }
 
 /// Keeps SIGHUP from ending the process until something listens for it, and makes a write past the

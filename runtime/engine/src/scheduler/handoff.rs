@@ -10,7 +10,7 @@ use crate::gate::TenantId;
 use crate::kv::PageTable;
 use crate::sequence::{Sequence, SequenceId, State, pages};
 use crate::step::PageRef;
-use crate::transfer::{HoldId, Import, Piece, PieceError};
+use crate::transfer::{HoldId, Import, ImportEnd, Piece, PieceError, Source};
 
 /// An ended sequence's pages. They still count against its tenant.
 pub(super) struct Hold {
@@ -168,17 +168,42 @@ impl Scheduler {
             rows: sequence.written..sequence.prompt_len() - 1,
             page: self.page,
             row_bytes: self.row_bytes.clone(),
-            complete: false,
+            end: ImportEnd::Abandoned,
         });
         true
     }
 
-    /// `complete` is the peer's word. The sequence goes on only with rows that were written here.
-    pub fn end_import(&mut self, id: SequenceId, complete: bool) {
+    pub fn tether(&mut self, id: SequenceId, guard: Box<dyn Send>) {
+        if let Some(index) = self.find(id) {
+            self.running[index].transfer.tether = Some(guard);
+        }
+    }
+
+    /// Sets aside a sequence that was importing, and so has no step in flight.
+    fn postpone(&mut self, index: usize) {
+        let mut sequence = self.running.remove(index);
+        self.tenants[sequence.tenant].running -= 1;
+        self.kv.release(&mut sequence.table, sequence.tenant, self.now);
+        (sequence.state, sequence.written, sequence.scheduled) = (State::Waiting, 0, 0);
+        self.postponed.insert(sequence.id, sequence);
+    }
+
+    pub fn resume(&mut self, id: SequenceId, source: Option<Source>) {
+        let Some(mut sequence) = self.postponed.remove(&id) else { return };
+        (sequence.transfer.interrupted, sequence.transfer.source) = (source.is_none(), source);
+        self.activate(sequence.tenant, self.tenants[sequence.tenant].limits);
+        self.tenants[sequence.tenant].waiting.insert(id, sequence);
+    }
+
+    /// The sequence goes on only with rows that were written here, whatever the peer says.
+    pub fn end_import(&mut self, id: SequenceId, end: ImportEnd) {
         let Some(index) = self.find(id) else { return };
         let sequence = &mut self.running[index];
         let State::Importing(layers) = &sequence.state else { return };
-        let expected = sequence.prompt_len() - 1;
+        if end == ImportEnd::Postponed {
+            return self.postpone(index);
+        }
+        let (expected, complete) = (sequence.prompt_len() - 1, end == ImportEnd::Complete);
         let written = match injected(Injection::NoLengths) {
             false => layers.iter().copied().min().unwrap_or(expected),
             true => expected,

@@ -64,6 +64,8 @@ pub(crate) struct Scheduler {
     most_served: u64,
     /// The sequences that hold pages, oldest first.
     running: Vec<Sequence>,
+    /// Those that wait for a silent prefill worker.
+    postponed: BTreeMap<SequenceId, Sequence>,
     holds: BTreeMap<HoldId, Hold>,
     free_slots: Vec<u32>,
     /// What each step in flight holds, oldest first.
@@ -104,6 +106,7 @@ impl Scheduler {
             order: Vec::new(),
             most_served: 0,
             running: Vec::new(),
+            postponed: BTreeMap::new(),
             holds: BTreeMap::new(),
             free_slots: (0..limits.slots as u32).rev().collect(),
             flights: VecDeque::with_capacity(info.in_flight),
@@ -175,7 +178,8 @@ impl Scheduler {
     ) {
         let Some((tenant, ids)) = self.outbox.members(group) else { return };
         for (_, id) in ids.enumerate().filter(|(index, _)| only.is_none_or(|only| only == *index)) {
-            if let Some(sequence) = self.tenants[tenant].waiting.remove(&id) {
+            let waiting = self.tenants[tenant].waiting.remove(&id);
+            if let Some(sequence) = waiting.or_else(|| self.postponed.remove(&id)) {
                 self.outbox.end(&sequence, outcome.clone(), self.now);
                 self.unsettled = true;
             } else if let Some(index) = self.find(id) {
@@ -305,6 +309,7 @@ impl Scheduler {
         let tenants = self.order.iter().map(|&tenant| &self.tenants[tenant]);
         self.stats.running = tenants.clone().map(|tenant| tenant.running as u64).sum();
         self.stats.waiting = tenants.map(|tenant| tenant.waiting.len() as u64).sum();
+        self.stats.waiting += self.postponed.len() as u64;
         self.stats.used_pages = self.kv.used() as u64;
         self.stats.cached_pages = self.kv.cached() as u64;
         self.stats.held = self.holds.len() as u64;

@@ -1,5 +1,7 @@
 //! Both workers on loopback, with real TLS, and peers that misbehave.
 
+mod frozen;
+
 use std::net::SocketAddr;
 use std::process::Command;
 use std::sync::{Arc, LazyLock};
@@ -14,8 +16,8 @@ use tonic::{Response, Status};
 use super::model::{Model, capacity};
 use super::*;
 use crate::prefill::{Frames, serve};
-use crate::proto::Wanted;
 use crate::proto::handoff_server::Handoff;
+use crate::proto::{Released, Unwanted, Wanted};
 use crate::*;
 
 const LONG: Duration = Duration::from_secs(600);
@@ -53,6 +55,7 @@ fn worker(files: Files, role: Role, patience: Duration) -> Worker {
         fingerprint: "one".into(),
         credentials: Arc::new(move || credentials.clone()),
         patience,
+        sockets: 64,
     }
 }
 
@@ -190,7 +193,7 @@ async fn an_invalid_ticket_makes_no_connection_and_its_pages_expire() {
     let address = listener.local_addr().unwrap();
 
     let ticket = pair.ticket(&prompt).await;
-    let forged = format!("{}{}", &ticket[..118], "0".repeat(64));
+    let forged = format!("{}{}", &ticket[..118], "0".repeat(128));
     assert_eq!(pair.answer("a", &prompt, Some(&forged)).await, Err(Error::InvalidTicket));
     assert_eq!(pair.answer("b", &prompt, Some(&ticket)).await, Err(Error::InvalidTicket));
     assert_eq!(pair.answer("a", &prompt[1..], Some(&ticket)).await, Err(Error::InvalidTicket));
@@ -226,6 +229,10 @@ impl Handoff for Faulty {
         } else {
             frames.chain(stream::pending()).boxed()
         }))
+    }
+
+    async fn release(&self, holds: tonic::Request<Unwanted>) -> Result<Response<Released>, Status> {
+        self.0.release(holds).await
     }
 }
 
@@ -285,6 +292,21 @@ async fn a_client_that_leaves_at_any_stage_frees_the_pages_long_before_they_expi
             drop((stage == "in decode").then(|| submit(&pair.engines[1], admitted)));
         }
         pair.every_page_returns().await;
+    }
+}
+
+#[tokio::test]
+async fn a_tenants_tickets_are_found_in_any_bytes_however_cut_and_no_other_tenants() {
+    let pair = Pair::served(workers(LONG), 0).await;
+    // This ticket and the first below stay held.
+    pair.ticket(&[1, 2]).await;
+    for (tenant, piece) in [("b", 17), ("a", 1), ("a", 783)] {
+        let body = format!("{{not JSON: [\"{}\"", pair.ticket(&[3, 4]).await);
+        let mut sightings = Sightings::new(pair.decode.clone(), tenant.into());
+        body.as_bytes().chunks(piece).for_each(|bytes| sightings.scan(bytes));
+        drop(sightings);
+        assert_eq!(pair.decode.is_quiet(), tenant == "b");
+        eventually(&pair.engines[0], |stats| stats.held == 2 && pair.decode.is_quiet()).await;
     }
 }
 

@@ -19,8 +19,13 @@ fn verify(keys: &str, text: &str, subject: Subject) -> Result<Ticket, Error> {
     TicketKeys::parse(keys).unwrap().verify(text, &subject, Build::of("one"), Duration::ZERO)
 }
 
+fn is_owned(text: &str, tenant: &str) -> bool {
+    let keys = TicketKeys::parse(SECRET).unwrap();
+    keys.verify_owner(text, tenant, Build::of("one"), Duration::ZERO).is_ok()
+}
+
 fn signed(keys: &str, ticket: Ticket) -> String {
-    TicketKeys::parse(keys).unwrap().sign(ticket, &Subject::of("a", &[1, 2]))
+    TicketKeys::parse(keys).unwrap().sign(ticket, "a", &Subject::of("a", &[1, 2]))
 }
 
 #[test]
@@ -38,10 +43,15 @@ fn no_changed_digit_and_no_other_length_verifies() {
         format!("{}{other}{}", &text[..at], &text[at + 1..])
     });
     for forged in
-        changed.chain([String::new(), text[2..].into(), format!("{text}00"), "é".repeat(91)])
+        changed.chain([String::new(), text[2..].into(), format!("{text}00"), "é".repeat(123)])
     {
-        assert_eq!(verify(SECRET, &forged, Subject::of("a", &[1, 2])), Err(Error::InvalidTicket));
+        // Prefill does not know the tenant's name, so it does not check the second MAC.
+        let is_readable =
+            forged.len() == text.len() && forged.starts_with(&text[..text.len() - 64]);
+        assert_eq!(verify(SECRET, &forged, Subject::of("a", &[1, 2])).is_ok(), is_readable);
+        assert!(!is_owned(&forged, "a"));
     }
+    assert!(is_owned(&text, "a") && !is_owned(&text, "b"));
 }
 
 #[test]

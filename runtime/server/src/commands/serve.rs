@@ -167,7 +167,7 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
         .build()?;
     let outcome = runtime.block_on(async {
         if let Some(split) = split {
-            state.split = split.start(&state)?;
+            state.split = split.start(&state, shares.handoff)?;
         }
         let state = Arc::new(state);
         upkeep::start(state.clone(), followed)?;

@@ -1,14 +1,14 @@
-//! Bodies that keep a deadline, or keep something alive.
+//! Requests' bodies, and counts that last as long as something does.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::BoxError;
-use axum::body::{Body, Bytes, HttpBody};
+use axum::body::{Bytes, HttpBody};
 use axum::extract::Request;
 use axum::http::header;
-use axum::response::Response;
 use http_body_util::BodyExt;
 use hyper::body::{Frame, Incoming, SizeHint};
 use prometheus_client::metrics::gauge::Gauge;
@@ -33,14 +33,10 @@ impl Drop for Counted {
     }
 }
 
-/// Keeps `guard` until the response's body has been sent or abandoned.
-pub(super) fn holding(response: Response, guard: impl Send + 'static) -> Response {
-    response.map(|body| {
-        Body::new(body.map_err(move |error| {
-            let _held = &guard;
-            error
-        }))
-    })
+/// A response's extension. Its connection keeps it until the last byte has left or been abandoned.
+#[derive(Clone)]
+pub(super) struct InFlight {
+    pub _counted: Arc<Counted>,
 }
 
 /// Many clients read no reply until they have sent everything, and would see only a reset if the

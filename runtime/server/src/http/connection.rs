@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::extract::Request;
@@ -13,13 +13,13 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use prometheus_client::metrics::gauge::Gauge;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::Limits;
 use super::body::Timed;
-use super::progress::{Awaited, Observed, Paced, Progress};
+use super::progress::{Awaited, Observed, Paced, Progress, Socket};
 
 /// The most that a request's line and headers may take. More gets 431.
 const MAX_HEAD_BYTES: usize = 64 << 10;
@@ -42,18 +42,20 @@ pub(super) struct Site {
 }
 
 impl Site {
-    pub async fn serve(&self, stream: impl AsyncRead + AsyncWrite + Unpin, surplus: bool) {
+    pub async fn serve(&self, stream: impl Socket, surplus: bool) {
         let progress = Progress::new();
         let router = TowerToHyperService::new(self.router.clone());
         let service = service_fn(|request: Request<Incoming>| {
-            let responding = progress.respond();
+            let mut responding = progress.respond();
             let mut request = request.map(|body| Timed::new(body, self.limits.idle));
             if surplus {
                 request.extensions_mut().insert(Surplus);
             }
             let response = router.call(request);
-            Box::pin(async {
-                Ok::<_, Infallible>(response.await?.map(|body| Paced { body, responding }))
+            Box::pin(async move {
+                let mut response = response.await?;
+                responding.in_flight = response.extensions_mut().remove();
+                Ok::<_, Infallible>(response.map(|body| Paced { body, responding }))
             })
         });
         let stream = TokioIo::new(Observed { stream, progress: progress.clone() });
@@ -72,19 +74,28 @@ impl Site {
             tokio::select! {
                 // Bytes that came while this thread was busy count before the clocks are read.
                 biased;
-                _ = turn => return,
+                _ = turn => break None,
                 _ = closing.changed(), if !is_closing => {
                     is_closing = true;
                     Pin::new(&mut connection).graceful_shutdown();
                 }
-                () = sleep(TICK) => if let Some(late) = self.overdue(&progress) { break late },
+                () = sleep(TICK) => if let Some(late) = self.overdue(&progress) { break Some(late) },
             }
         };
+        let mut stream = connection.into_parts().io.into_inner();
+        let Some(late) = late else { return self.linger(stream).await };
         tracing::debug!(waiting_for = ?late, "a connection timed out");
         if late == Awaited::RestOfHead {
-            let mut stream = connection.into_parts().io.into_inner();
             let farewell = async { stream.write_all(TIMED_OUT).await.and(stream.shutdown().await) };
             _ = timeout(TICK, farewell).await;
+        }
+    }
+
+    /// Keeps the last response in flight while its end is still in the kernel.
+    async fn linger(&self, stream: Observed<impl Socket>) {
+        let began = Instant::now();
+        while !stream.has_sent_all() && began.elapsed() < self.limits.idle {
+            sleep(TICK / 10).await;
         }
     }
 

@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use plimsoll_engine::Tenant;
 use plimsoll_tenancy::keys::{Digest, Key};
 
-use super::body::{Counted, holding};
+use super::body::{Counted, InFlight};
 use super::connection::Surplus;
 use super::open;
 use crate::state::{Caller, State};
@@ -43,9 +43,11 @@ pub(super) async fn pass(
 
     let key = authenticate(&state, request.headers());
     let tenant = key.as_ref().ok().map(|(key, _)| key.tenant.name.clone());
+    let tickets = tenant.as_ref().and_then(|tenant| state.split.watch(tenant, &mut request));
     let mut response = match key.and_then(|key| has_room(&state, &request).map(|()| key)) {
         Ok((Key { tenant, id: key_id }, secret)) => {
-            let caller = Caller { tenant, key_id, secret, request_id: request_id.clone(), arrived };
+            let request_id = request_id.clone();
+            let caller = Caller { tenant, key_id, secret, request_id, arrived, tickets };
             request.extensions_mut().insert(caller);
             next.run(request).await
         }
@@ -61,7 +63,8 @@ pub(super) async fn pass(
         tracing::debug!(request_id, tenant, route, status, "responded");
     }
     response.headers_mut().insert(REQUEST_ID, request_id.parse().expect("hex is a header value"));
-    holding(response, in_flight)
+    response.extensions_mut().insert(InFlight { _counted: Arc::new(in_flight) });
+    response
 }
 
 fn authenticate(state: &State, headers: &HeaderMap) -> Result<(Key, Option<Digest>), Refusal> {

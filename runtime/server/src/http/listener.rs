@@ -18,7 +18,7 @@ use super::connection::Site;
 use crate::state::State;
 
 const BACKLOG: u32 = 4_096;
-/// How long the last bytes of responses may take to leave, after a drain.
+/// How long the last errors, and the last words to prefill workers, may take after a drain.
 const FAREWELL: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(20);
 
@@ -53,7 +53,7 @@ impl Listener {
         Ok(Self { socket, tls })
     }
 
-    /// Serves until SIGTERM or SIGINT, and until running requests have ended. A second signal, or
+    /// Serves until SIGTERM or SIGINT, and until running requests' replies have left. A second signal, or
     /// the drain's time limit, ends them with an error.
     pub async fn serve(self, state: Arc<State>, limits: Limits) -> Result<()> {
         let Self { socket, tls } = self;
@@ -87,7 +87,8 @@ impl Listener {
         accepting.abort();
         state.engine.stop();
         close.send_replace(());
-        _ = timeout(FAREWELL, until(|| metrics.connections.get() == 0)).await;
+        let is_quiet = || metrics.connections.get() == 0 && state.split.is_quiet();
+        _ = timeout(FAREWELL, until(is_quiet)).await;
         Ok(())
     }
 }

@@ -8,7 +8,12 @@ use std::time::Instant;
 
 use axum::body::{Body, Bytes, HttpBody};
 use hyper::body::{Frame, SizeHint};
+use plimsoll_tenancy::process;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_rustls::server::TlsStream;
+
+use super::body::InFlight;
 
 /// What a response may produce before the other connections get the thread.
 const TURN_BYTES: usize = 16 << 10;
@@ -29,13 +34,18 @@ pub(super) struct Clocks {
     pub unread_since: Option<Instant>,
     /// What responses have produced since the task last woke.
     turn_bytes: usize,
+    /// Of a response that has ended, until its last byte has left this host.
+    leaving: Option<InFlight>,
 }
 
 #[derive(Clone)]
 pub(super) struct Progress(Arc<Mutex<Clocks>>);
 
 /// Lives from a request's head to the end of its response.
-pub(super) struct Responding(Progress);
+pub(super) struct Responding {
+    progress: Progress,
+    pub in_flight: Option<InFlight>,
+}
 
 impl Progress {
     pub fn new() -> Self {
@@ -44,6 +54,7 @@ impl Progress {
             since: Instant::now(),
             unread_since: None,
             turn_bytes: 0,
+            leaving: None,
         };
         Self(Arc::new(Mutex::new(clocks)))
     }
@@ -58,7 +69,7 @@ impl Progress {
 
     pub fn respond(&self) -> Responding {
         self.clocks().awaited = Awaited::Reader;
-        Responding(self.clone())
+        Responding { progress: self.clone(), in_flight: None }
     }
 
     fn received(&self) {
@@ -81,8 +92,26 @@ impl Progress {
 
 impl Drop for Responding {
     fn drop(&mut self) {
-        let mut clocks = self.0.clocks();
+        let mut clocks = self.progress.clocks();
         (clocks.awaited, clocks.since) = (Awaited::NextRequest, Instant::now());
+        clocks.leaving = self.in_flight.take().or(clocks.leaving.take());
+    }
+}
+
+/// A connection, with or without TLS.
+pub(super) trait Socket: AsyncRead + AsyncWrite + Unpin {
+    fn tcp(&self) -> &TcpStream;
+}
+
+impl Socket for TcpStream {
+    fn tcp(&self) -> &TcpStream {
+        self
+    }
+}
+
+impl Socket for TlsStream<TcpStream> {
+    fn tcp(&self) -> &TcpStream {
+        self.get_ref().0
     }
 }
 
@@ -92,7 +121,16 @@ pub(super) struct Observed<S> {
     pub progress: Progress,
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Observed<S> {
+impl<S: Socket> Observed<S> {
+    /// Whether the last response has left this host, or never will. Ask only after a flush.
+    pub fn has_sent_all(&self) -> bool {
+        let (mut clocks, tcp) = (self.progress.clocks(), self.stream.tcp());
+        clocks.leaving.take_if(|_| !process::has_unsent_bytes(tcp) || tcp.peer_addr().is_err());
+        clocks.leaving.is_none()
+    }
+}
+
+impl<S: Socket> AsyncRead for Observed<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -104,7 +142,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Observed<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Observed<S> {
+impl<S: Socket> AsyncWrite for Observed<S> {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -128,6 +166,10 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Observed<S> {
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let poll = Pin::new(&mut self.stream).poll_flush(cx);
+        // Hyper flushes at every turn in which its own buffer is empty.
+        if poll.is_ready() {
+            self.has_sent_all();
+        }
         self.progress.sending(poll)
     }
 
@@ -152,13 +194,13 @@ impl HttpBody for Paced {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        if self.responding.0.clocks().turn_bytes >= TURN_BYTES {
+        if self.responding.progress.clocks().turn_bytes >= TURN_BYTES {
             // This schedules a wake-up for after the runtime has looked at its other sockets.
             ready!(pin!(tokio::task::yield_now()).poll(cx));
         }
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         let data = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref());
-        self.responding.0.clocks().turn_bytes += data.map_or(0, Bytes::len);
+        self.responding.progress.clocks().turn_bytes += data.map_or(0, Bytes::len);
         Poll::Ready(frame)
     }
 

@@ -2,19 +2,21 @@
 //! gateway copies that field into the request to decode, and decode pulls the pages.
 
 mod flags;
+mod tickets;
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use plimsoll_engine::{Admitted, Engine, Rejection, Request, Tenant};
-use plimsoll_handoff::{Credentials, Decode, Error, Offer, Prefill, Worker};
+use plimsoll_engine::{Admitted, Engine, Rejection, Request};
+use plimsoll_handoff::{Credentials, Decode, Error, Offer, Prefill, Sightings, Worker};
 use plimsoll_tenancy::Watched;
 use serde_json::{Value, json};
 
-use crate::state::State;
+use crate::state::{Caller, State};
 pub use flags::Flags;
+pub use tickets::Tickets;
 
 /// The key in `kv_transfer_params` of a list with a ticket, or `null`, for each prompt.
 const TICKETS: &str = "plimsoll_tickets";
@@ -47,13 +49,14 @@ impl Prepared {
     }
 
     /// Call it within the runtime that is to carry the transfers.
-    pub fn start(self, state: &State) -> io::Result<Split> {
+    pub fn start(self, state: &State, sockets: u32) -> io::Result<Split> {
         let Prepared { credentials, patience, end } = self;
         let worker = Worker {
             engine: state.engine.clone(),
             fingerprint: state.fingerprint.as_str().into(),
             credentials: Arc::new(move || credentials.current()),
             patience,
+            sockets: sockets as usize,
         };
         match end {
             End::Prefill { listener, address, lifetime } => {
@@ -75,12 +78,27 @@ impl Prepared {
 }
 
 impl Split {
+    /// At a decode worker, begins to look for this tenant's tickets in the request's body.
+    pub fn watch(
+        &self,
+        tenant: &Arc<str>,
+        request: &mut axum::extract::Request,
+    ) -> Option<Tickets> {
+        let Split::Decode(decode) = self else { return None };
+        Some(Tickets::watch(request, Sightings::new(decode.clone(), tenant.clone())))
+    }
+
+    /// Whether it has nothing left to tell another worker.
+    pub fn is_quiet(&self) -> bool {
+        if let Split::Decode(decode) = self { decode.is_quiet() } else { true }
+    }
+
     /// Admits a request, and arranges its hand-off. `params` is its `kv_transfer_params`, which
     /// may come from the client: whatever is not a valid ticket counts as no ticket.
     pub fn admit(
         &self,
         engine: &Engine,
-        tenant: &Tenant,
+        Caller { tenant, tickets, .. }: &Caller,
         requests: Vec<Request>,
         params: Option<&Value>,
         streamed: bool,
@@ -95,10 +113,10 @@ impl Split {
             Split::Decode(decode) => {
                 let ticket = |index: usize| params?.get(TICKETS)?.get(index)?.as_str();
                 let sequences = requests.iter().enumerate().map(|(i, r)| (&*r.prompt, ticket(i)));
-                // Claimed first, so that a refusal here frees the prefill worker's pages.
                 let claims = decode.claim(tenant, sequences);
                 let mut admitted = engine.admit(tenant, requests)?;
                 claims.attach(&mut admitted);
+                tickets.iter().for_each(|tickets| tickets.sightings().forget());
                 Ok((admitted, None))
             }
             _ => Ok((engine.admit(tenant, requests)?, None)),

@@ -1,6 +1,6 @@
 //! Metrics, logs, overrides, the limits on connections, and draining.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use serde_json::{Value, json};
@@ -129,6 +129,27 @@ fn sigterm_refuses_new_requests_and_lets_running_ones_finish() {
         serde_json::from_str(rest(running).split_once("\r\n\r\n").unwrap().1).unwrap();
     assert_eq!(reply["choices"][0], expected);
     exits_cleanly(&mut server);
+}
+
+#[test]
+fn sigterm_waits_for_a_reply_that_is_still_being_written() {
+    // One fits the kernel's buffers, and one does not.
+    for choices in [2, 32] {
+        let mut server = Fixture::cpu("llama").serve(&["--drain-timeout", "1h"]);
+        let body = json!({
+            "prompt": noise(1, 500), "n": choices, "max_tokens": 0, "echo": true, "logprobs": 20,
+        });
+        let mut reply = raw(&server, request("any", body));
+        reply.read_exact(&mut [0; 12]).unwrap();
+        signal(&server, libc::SIGTERM);
+        eventually("it drained", || server.log().contains(r#""draining","requests":1"#));
+        assert_eq!(metric(&server, "plimsoll_http_in_flight", ""), 1.0);
+
+        let reply: Value =
+            serde_json::from_str(rest(reply).split_once("\r\n\r\n").unwrap().1).unwrap();
+        assert_eq!(reply["choices"].as_array().unwrap().len(), choices);
+        exits_cleanly(&mut server);
+    }
 }
 
 #[test]

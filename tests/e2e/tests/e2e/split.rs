@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::harness::{Client, Fixture, PATIENCE, Server, noise};
+use crate::operator::{raw, request, rest, signal};
 
 /// Writes a CA, a certificate that it signed and a ticket key.
 fn write_secrets(folder: &TempDir, ticket_key: char) {
@@ -63,6 +64,12 @@ impl Site {
     ) -> Option<(u16, Value)> {
         let ((sender, reply), decode, body) = (mpsc::channel(), decode.clone(), body.clone());
         thread::spawn(move || sender.send(decode.try_post("/v1/completions", &body)));
+        self.carry(prefill, cut);
+        reply.recv().unwrap()
+    }
+
+    /// Carries decode's next connection.
+    fn carry(&self, prefill: SocketAddr, cut: Option<&mut dyn FnMut()>) {
         let near = eventually(|| self.network.accept().ok()).0;
         near.set_nonblocking(false).unwrap();
         let far = TcpStream::connect(prefill).unwrap();
@@ -76,7 +83,6 @@ impl Site {
             }
             _ = (near.shutdown(Shutdown::Both), far.shutdown(Shutdown::Both));
         });
-        reply.recv().unwrap()
     }
 }
 
@@ -205,6 +211,37 @@ fn what_is_not_a_valid_ticket_leads_to_no_connection() {
     let over = json!({"prompt": noise(1, 1_024), "max_tokens": 1});
     let (status, reply) = prefill.client.post("/v1/completions", &over);
     assert_eq!((status, reply.get("kv_transfer_params")), (400, None));
+}
+
+#[test]
+fn every_refusal_by_decode_frees_prefills_pages() {
+    let site = Site::new(Fixture::cpu("llama_split"));
+    let prefill = site.worker("prefill", &["--ticket-lifetime", "1h"]);
+    let refuses = |decode: &Server, status: &str, spoil: &dyn Fn(String) -> String| {
+        let mut body = json!({"prompt": noise(1, 17), "max_tokens": 1});
+        body["kv_transfer_params"] =
+            prefill.client.post("/v1/completions", &body).1["kv_transfer_params"].take();
+        reaches(&prefill, "plimsoll_handoffs_held", 1.0);
+        let stream = raw(decode, request("any", spoil(body.to_string())));
+        assert_eq!(rest(stream).get(9..12), Some(status));
+        site.carry(address(&prefill), None);
+        reaches(&prefill, "plimsoll_handoffs_held", 0.0);
+    };
+    let with = |field: String| move |body: String| body.replacen('{', &format!("{{{field},"), 1);
+
+    let decode = site.worker("decode", &["--drain-timeout", "1h"]);
+    refuses(&decode, "400", &with(r#""temperature":9"#.into()));
+    refuses(&decode, "400", &with("not JSON".into()));
+    refuses(&decode, "400", &|body| body.replace(r#""max_tokens":1"#, r#""max_tokens":9999"#));
+    refuses(&decode, "404", &with(r#""model":"other""#.into()));
+    refuses(&decode, "413", &with(format!(r#""user":"{}""#, "x".repeat(2_200_000))));
+    refuses(&site.worker("decode", &["--audit-log", "/dev/full"]), "503", &|body| body);
+
+    let _unfinished = raw(&decode, request("any", "{}").trim_end_matches('}'));
+    reaches(&decode, "plimsoll_http_in_flight", 1.0);
+    signal(&decode, libc::SIGTERM);
+    reaches(&decode, "plimsoll_ready", 0.0);
+    refuses(&decode, "503", &|body| body);
 }
 
 #[test]

@@ -89,8 +89,7 @@ fn submit(
     let fresh_seed = getrandom::u64().map_err(ApiError::internal)?;
     let room = state.engine.window(&caller.tenant) as usize;
     let (requests, streamed) = (sequences(job, room, fresh_seed), job.options.stream);
-    let admitted =
-        state.split.admit(&state.engine, &caller.tenant, requests, kv_transfer_params, streamed);
+    let admitted = state.split.admit(&state.engine, caller, requests, kv_transfer_params, streamed);
     let (admitted, offer) =
         admitted.map_err(|rejection| ApiError::of_rejection(rejection, job.input))?;
     Ok((state.engine.submit(admitted, inbox.sink()), offer))
