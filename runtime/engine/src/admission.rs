@@ -28,6 +28,7 @@ pub struct Admitted {
 #[derive(Clone, Copy)]
 pub(crate) struct Ceilings {
     pub running: usize,
+    pub queued: Option<u32>,
     pub pages: usize,
 }
 
@@ -112,6 +113,7 @@ impl Admission {
         }
         let limits = Ceilings {
             running: limits.running.map_or(usize::MAX, |limit| limit as usize),
+            queued: limits.queued,
             pages: self.share(tenant).0 as usize,
         };
         Ok((Admitted { place, limits, sequences, engine: self.secret }, displaced))

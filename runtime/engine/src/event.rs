@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::Rejection;
 use crate::step::MAX_TOP;
 
 /// Where the events of one admitted request go. It is called on the engine's thread and must never
@@ -11,6 +12,10 @@ pub trait Sink: Send {
     /// gone, or is too far behind) cancels every sequence of the request; each still sends its
     /// [`Event::Ended`].
     fn send(&mut self, index: usize, event: Event) -> bool;
+
+    /// Says which limit a request is over, if it was admitted because it might start at the next
+    /// step, and did not. Its sequences then end with [`Failure::Displaced`].
+    fn rejected(&mut self, _: Rejection) {}
 }
 
 impl<F: FnMut(usize, Event) -> bool + Send> Sink for F {
@@ -87,7 +92,8 @@ pub enum Finish {
 pub enum Failure {
     #[error("the request waited in the queue for longer than the server allows")]
     QueueTimeout,
-    /// The queue was full, and this tenant had more of it than a newcomer.
+    /// The queue was full, and this tenant had more of it than a newcomer; or see
+    /// [`Sink::rejected`].
     #[error("the server's queue is full")]
     Displaced,
     /// The text may quote the request: show it to the client, and never log it.

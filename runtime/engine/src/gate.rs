@@ -1,4 +1,5 @@
 //! The queue's limits, applied on the caller's thread so that a refusal never waits for a step.
+//! What gets past them and then cannot start is left to the scheduler's `queue`.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -59,7 +60,7 @@ impl Gate {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A request that can start at once does not count as waiting, so a limit of zero still
+    /// A request that may start at once does not count as waiting, so a limit of zero still
     /// serves. When the queue is full, a tenant with little of it takes a place from the one with
     /// most, which is returned: otherwise a flood would shut everybody else out.
     pub fn enter(

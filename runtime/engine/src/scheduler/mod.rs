@@ -2,12 +2,14 @@
 //! steps, and is given their results.
 //!
 //! A step is planned in three passes: running sequences get their next page (`memory`), waiting
-//! ones start (`start`), and rows are packed (`batch`). `results` applies what comes back.
+//! ones start (`start`) or are held to the queue's limits (`queue`), and rows are packed (`batch`).
+//! `results` applies what comes back.
 
 mod batch;
 mod handoff;
 mod memory;
 mod outbox;
+mod queue;
 mod results;
 mod start;
 
@@ -52,6 +54,7 @@ pub(crate) struct Scheduler {
     page: usize,
     vocab: usize,
     row_bytes: Arc<[usize]>,
+    max_queued: u32,
     queue_timeout: Duration,
     gate: Gate,
     mailbox: Arc<Mailbox>,
@@ -97,6 +100,7 @@ impl Scheduler {
             page: capacity.page().0 as usize,
             vocab: info.vocab as usize,
             row_bytes: info.row_bytes.as_slice().into(),
+            max_queued: settings.max_queued,
             queue_timeout: settings.queue_timeout,
             gate,
             mailbox,
@@ -116,7 +120,7 @@ impl Scheduler {
             unsettled: false,
             stats: Stats { pool_pages: capacity.pool().0, ..Stats::default() },
         };
-        scheduler.activate(CANARY, Ceilings { running: 1, pages: usize::MAX });
+        scheduler.activate(CANARY, Ceilings { running: 1, queued: None, pages: usize::MAX });
         scheduler
     }
 
@@ -160,14 +164,6 @@ impl Scheduler {
 
     pub fn cancel(&mut self, group: SequenceId, index: Option<usize>) {
         self.end_group(group, index, Ok(Finish::Cancelled));
-    }
-
-    /// Ends the tenant's newest request that has not started.
-    pub fn displace(&mut self, tenant: TenantId) {
-        if let Some(group) = self.outbox.newest_unstarted(tenant) {
-            self.end_group(group, None, Err(Failure::Displaced));
-        }
-        self.gate.displaced(tenant);
     }
 
     fn end_group(
@@ -259,6 +255,7 @@ impl Scheduler {
         self.rank_tenants();
         self.grow_running();
         self.start_waiting();
+        self.limit_queue();
         self.pack(step)
     }
 

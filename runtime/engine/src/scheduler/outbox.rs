@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::canary::Canary;
 use crate::gate::{CANARY, Place, TenantId};
 use crate::sequence::{Sequence, SequenceId};
-use crate::{Event, Failure, Finish, Sink};
+use crate::{Event, Failure, Finish, Rejection, Sink};
 
 /// The sequences that were admitted together.
 struct Group {
@@ -26,6 +26,8 @@ pub(crate) struct Outbox {
     groups: BTreeMap<SequenceId, Group>,
     /// The groups of which no sequence has left the queue.
     unstarted: BTreeSet<SequenceId>,
+    /// By tenant, the groups of which some sequence has not.
+    queued: Vec<usize>,
     /// Abandoned groups, to be cancelled.
     pub abandoned: Vec<SequenceId>,
     pub canary: Canary,
@@ -33,12 +35,14 @@ pub(crate) struct Outbox {
 
 impl Outbox {
     pub fn new(canary: Canary) -> Outbox {
-        let (groups, unstarted) = Default::default();
-        Outbox { groups, unstarted, abandoned: Vec::new(), canary }
+        let (groups, unstarted, queued) = Default::default();
+        Outbox { groups, unstarted, queued, abandoned: Vec::new(), canary }
     }
 
     pub fn open(&mut self, ids: Range<u64>, sink: Box<dyn Sink>, place: Place, arrived: Duration) {
         let len = (ids.end - ids.start) as usize;
+        self.queued.resize(self.queued.len().max(place.tenant + 1), 0);
+        self.queued[place.tenant] += 1;
         let group = Group { sink, place, arrived, len, queued: len, live: len, abandoned: false };
         self.groups.insert(ids.start, group);
         self.unstarted.insert(ids.start);
@@ -62,6 +66,25 @@ impl Outbox {
         self.unstarted.iter().rev().find(|id| self.groups[id].place.tenant == tenant).copied()
     }
 
+    /// The newest group that has not started, of the tenants that have one and most groups waiting.
+    pub fn newest_of_longest_queue(&self) -> Option<SequenceId> {
+        self.unstarted.iter().copied().max_by_key(|id| self.queued[self.groups[id].place.tenant])
+    }
+
+    pub fn queued_by(&self, tenant: TenantId) -> usize {
+        self.queued[tenant]
+    }
+
+    pub fn queued(&self) -> usize {
+        self.queued.iter().sum()
+    }
+
+    pub fn reject(&mut self, id: SequenceId, rejection: Rejection) {
+        if let Some(group) = self.groups.get_mut(&id) {
+            group.sink.rejected(rejection);
+        }
+    }
+
     /// A sequence has left the queue for the first time.
     pub fn dequeue(&mut self, sequence: &mut Sequence, now: Duration) {
         sequence.dequeued = Some(now);
@@ -73,6 +96,7 @@ impl Outbox {
         if let Some(group) = self.groups.get_mut(&id) {
             group.queued -= 1;
             if group.queued == 0 {
+                self.queued[group.place.tenant] -= 1;
                 group.place.run();
             }
         }

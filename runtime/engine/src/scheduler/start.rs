@@ -15,10 +15,9 @@ const CANARY_ID: u64 = 0;
 
 enum Verdict {
     Start,
-    /// It will be cheaper after the next step.
-    Soon,
-    /// It waits for its own tenant's limits, or for a place in the batch.
-    Limited,
+    /// It waits for its own tenant's limits or a place in the batch, or will be cheaper after the
+    /// next step.
+    Wait,
     /// It waits for the pool. Only a tenant that would still use fewer pages than its own may
     /// overtake it, or a large prompt would wait for ever.
     NoPages,
@@ -32,7 +31,6 @@ impl Scheduler {
         let (mut rows, mut allowance) = (0, usize::MAX);
         for rank in 0..self.order.len() {
             let tenant = self.order[rank];
-            let mut blocked = false;
             rows += self.prefill_rows(tenant);
             while rows < self.limits.rows && !self.tenants[tenant].waiting.is_empty() {
                 match self.judge(tenant, allowance) {
@@ -41,18 +39,10 @@ impl Scheduler {
                         rows += first.map_or(0, |(_, sequence)| self.start(sequence));
                         continue;
                     }
-                    Verdict::Soon => {}
-                    Verdict::Limited => blocked = true,
-                    Verdict::NoPages => {
-                        (blocked, allowance) = (true, allowance.min(self.kv.used_by(tenant)));
-                    }
+                    Verdict::Wait => {}
+                    Verdict::NoPages => allowance = allowance.min(self.kv.used_by(tenant)),
                 }
                 break;
-            }
-            let state = &mut self.tenants[tenant];
-            blocked &= !state.waiting.is_empty();
-            if std::mem::replace(&mut state.blocked, blocked) != blocked {
-                self.gate.set_blocked(tenant, blocked);
             }
         }
     }
@@ -71,19 +61,19 @@ impl Scheduler {
     fn judge(&mut self, tenant: TenantId, allowance: usize) -> Verdict {
         loop {
             let state = &self.tenants[tenant];
-            let Some((_, sequence)) = state.waiting.first_key_value() else { return Verdict::Soon };
+            let Some((_, sequence)) = state.waiting.first_key_value() else { return Verdict::Wait };
             if state.running >= state.limits.running || !self.has_place(state.running) {
-                return Verdict::Limited;
+                return Verdict::Wait;
             }
             if self.sibling_is_prefilling(sequence) {
-                return Verdict::Soon;
+                return Verdict::Wait;
             }
             let shared = self.kv.in_use(tenant, sequence.reusable(self.page));
             let wanted = pages(sequence.known(), self.page) - shared;
             let share = self.share_for(sequence);
             let shortage = self.kv.shortage(tenant, share, wanted);
             if shortage == Some(Shortage::Share) || self.kv.used_by(tenant) + wanted > allowance {
-                return Verdict::Limited;
+                return Verdict::Wait;
             }
             // One spare page for each reply that still grows saves most preemptions.
             let growing = self.running.iter().filter(|s| s.table.len() < s.most_pages(self.page));

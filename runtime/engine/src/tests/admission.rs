@@ -76,6 +76,51 @@ fn a_tenants_queue_limit_refuses_only_that_tenant_and_only_while_it_is_full() {
 }
 
 #[test]
+fn the_queues_limits_are_exact_whatever_its_requests_wait_for() {
+    let rows = || (Model::new(capacity::<100, 4000, 16>(), 8, 8), 99, 1);
+    let pages = || (Model::new(capacity::<100, 112, 16>(), 256, 8), 60, 40);
+    let batch = || (Model::new(capacity::<100, 4000, 16>(), 256, 1), 1, 40);
+    for shortage in [rows, pages, batch] {
+        for (own, all, limit) in [(2, 99, 2), (99, 2, 2), (0, 99, 0), (99, 0, 0)] {
+            // All at once, and then one a step.
+            for turns in [0, 1] {
+                let (model, prompt, reply) = shortage();
+                let mut rig = Rig::new(model, Settings { max_queued: all, ..settings() });
+                let mut clients = Vec::new();
+                for seed in 0..7 {
+                    let requests = vec![request(&noise(seed, prompt), reply)];
+                    clients.push(rig.try_send(&limited("a", 99, own), requests, usize::MAX));
+                    rig.turns(turns);
+                }
+                rig.turn();
+                assert_eq!((rig.engine.stats().running, rig.engine.stats().waiting), (1, limit));
+                rig.settle();
+                let answered =
+                    |it: &Result<Client, _>| it.as_ref().is_ok_and(|it| it.outcome().is_ok());
+                let expected: Vec<_> = (0..7).map(|place| place <= limit).collect();
+                assert_eq!(clients.iter().map(answered).collect::<Vec<_>>(), expected);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_tenant_that_may_queue_nothing_is_served_all_that_can_start_at_once() {
+    let mut model = model();
+    model.info.in_flight = 3;
+    let (mut rig, tenant) = (Rig::new(model, settings()), limited("a", 3, 0));
+    let mut clients = [(); 3].map(|()| try_one(&rig, &tenant).unwrap());
+    rig.turns(2);
+    // It ends with a step in flight, and the next follows at once.
+    clients[0].handle = None;
+    rig.turn();
+    assert_eq!((clients[0].outcome(), rig.engine.stats().running), (Ok(Finish::Cancelled), 3));
+    clients[0] = try_one(&rig, &tenant).unwrap();
+    rig.settle();
+    assert!(clients.iter().all(|client| client.outcome() == Ok(Finish::Length)));
+}
+
+#[test]
 fn dropping_an_admitted_request_gives_its_place_back() {
     let rig = Rig::new(model(), settings());
     let admit = || rig.engine.admit(&limited("a", 1, 0), vec![request(&[1], 1)]);

@@ -100,6 +100,29 @@ fn a_keys_ceilings_get_its_tenant_429_and_leave_others_alone() {
 }
 
 #[test]
+fn a_request_that_cannot_start_and_may_not_wait_gets_its_limits_status() {
+    let dir = Folder::new();
+    let (keys, audit) = (dir.replace("keys", "ann a queued=0\nbo b\n"), dir.path("log/audit"));
+    let flags = ["--keys", &keys, "--max-queued", "0", "--audit-log", &audit];
+    let server = Fixture::cpu("llama").serve(&flags);
+    let mut seed = 0;
+    for (key, refusal) in [("a", "429"), ("b", "503")] {
+        eventually("one was refused", || {
+            // The batch has places for all of them, but a step has rows for only one.
+            let burst = [(); 8].map(|()| {
+                seed += 1;
+                raw(&server, request(key, json!({"prompt": noise(seed, 1_000), "max_tokens": 1})))
+            });
+            let statuses = burst.map(|stream| rest(stream)[9..12].to_owned());
+            assert!(statuses.iter().all(|it| it == "200" || it == refusal), "{statuses:?}");
+            assert!(statuses.contains(&"200".into()));
+            statuses.contains(&refusal.into())
+        });
+    }
+    assert!(!fs::read_to_string(audit).unwrap().contains("failed"));
+}
+
+#[test]
 fn a_tenants_bodies_wait_unread_beyond_its_room_and_hold_up_no_other_tenant() {
     let dir = Folder::new();
     let server = Fixture::cpu("llama").serve(&["--keys", &dir.replace("keys", KEYS)]);

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use plimsoll_engine::{Event, Sink};
+use plimsoll_engine::{Event, Rejection, Sink};
 use plimsoll_tenancy::audit::Receipt;
 use tokio::sync::Notify;
 
@@ -41,6 +41,7 @@ struct Mail {
     /// It is here so that tokens are timed as they are made, not when the task wakes. `None` once
     /// the request is over.
     recorder: Option<Recorder>,
+    rejection: Option<Rejection>,
 }
 
 impl Shared {
@@ -69,16 +70,33 @@ impl Shared {
     }
 }
 
+/// The engine's end.
+struct Slot(Arc<Shared>);
+
+impl Sink for Slot {
+    fn send(&mut self, index: usize, event: Event) -> bool {
+        self.0.deliver(index, event)
+    }
+
+    fn rejected(&mut self, rejection: Rejection) {
+        self.0.mail().rejection = Some(rejection);
+    }
+}
+
 impl Inbox {
     pub fn new(recorder: Recorder, pace: Pace) -> Inbox {
-        let mail = Mutex::new(Mail { events: VecDeque::new(), recorder: Some(recorder) });
+        let (events, recorder) = (VecDeque::new(), Some(recorder));
+        let mail = Mutex::new(Mail { events, recorder, rejection: None });
         Inbox { shared: Arc::new(Shared { pace, mail, arrived: Notify::new() }), receipt: None }
     }
 
-    /// The engine's end.
     pub fn sink(&self) -> impl Sink + 'static {
-        let shared = self.shared.clone();
-        move |index, event| shared.deliver(index, event)
+        Slot(self.shared.clone())
+    }
+
+    /// Why the engine turned the request away after all, if it did.
+    pub fn rejection(&self) -> Option<Rejection> {
+        self.shared.mail().rejection.take()
     }
 
     /// Waits for events, and swaps them into `empty`.

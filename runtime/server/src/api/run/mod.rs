@@ -194,8 +194,12 @@ impl Run {
                     Ok(Finish::StopToken | Finish::Complete) => choice.end(Reason::Stop, tokenizer),
                     Ok(Finish::Cancelled) => return Err(fell_behind()),
                     Err(failure) => {
-                        self.inbox.finish(Outcome::Failed, self.usage);
-                        return Err(failure.into());
+                        let (outcome, error) = match self.inbox.rejection() {
+                            Some(why) => (Outcome::Rejected, ApiError::of_rejection(why, "prompt")),
+                            None => (Outcome::Failed, failure.into()),
+                        };
+                        self.inbox.finish(outcome, self.usage);
+                        return Err(error);
                     }
                 }
             }
