@@ -108,7 +108,8 @@ fn a_file_cut_anywhere_is_called_cut_short() {
 
 #[test]
 fn a_checkpoint_that_changes_after_it_is_opened_gives_an_error_and_no_signal() {
-    let changes: [(&str, fn(&Path) -> std::io::Result<()>); 6] = [
+    type Change = fn(&Path) -> std::io::Result<()>;
+    let changes: [(&str, Change); 6] = [
         ("c.safetensors", |path| fs::File::options().write(true).open(path)?.set_len(783)),
         ("c.safetensors", |path| fs::write(path, "")),
         ("c.safetensors", |path| fs::write(path, vec![7; fs::read(path)?.len()])),

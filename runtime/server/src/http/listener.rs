@@ -53,8 +53,8 @@ impl Listener {
         Ok(Self { socket, tls })
     }
 
-    /// Serves until SIGTERM or SIGINT, and until running requests' replies have left. A second signal, or
-    /// the drain's time limit, ends them with an error.
+    /// Serves until SIGTERM or SIGINT, and until running requests' replies have left. A second
+    /// signal, or the drain's time limit, ends them with an error.
     pub async fn serve(self, state: Arc<State>, limits: Limits) -> Result<()> {
         let Self { socket, tls } = self;
         let mut signals = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

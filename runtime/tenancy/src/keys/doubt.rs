@@ -97,7 +97,7 @@ fn is_placeholder(secret: &str) -> bool {
 
 fn is_random(word: &str) -> bool {
     let mut runs = word.split(|letter: char| !letter.is_ascii_alphanumeric());
-    runs.any(|run| run.len() >= RUN && has_digit(run))
+    word.len() >= SECRET_BYTES && runs.any(|run| run.len() >= RUN && has_digit(run))
 }
 
 impl fmt::Display for Warning {

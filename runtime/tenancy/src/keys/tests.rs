@@ -57,6 +57,7 @@ fn a_wrong_line_is_named_and_never_quoted() {
         ("____ ____", "only `#` starts a comment"),
         ("MARK-0123456789ab ann", "the tenant's name looks like the secret"),
         ("MARK0e2b9d7a48c3a5e0b7d41c9f8e23 ann-corporation-2026", "looks like the secret"),
+        ("MARK0e2b9d7a48c3a5e0 customer0001", "looks like the secret"),
         ("ann prod id=MARK0e2b9d7a48c3", "`id=` looks like the secret"),
         ("ann MARK0e2b9d7a48c3 id=my-MARK0e2b9d7a48c3", "`id=` holds a secret"),
         (&format!("MARK0e2b9d7a48c3 {}", hashed("MARK0e2b9d7a48c3")), "name holds a secret"),
