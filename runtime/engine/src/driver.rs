@@ -156,7 +156,7 @@ impl Driver {
             scheduler.audit().map_err(Health::Quarantined)?;
             (self.audited, self.next_audit) = (scheduler.stats.steps, now + AUDIT_INTERVAL);
         }
-        if self.backend.idle() {
+        if self.mailbox.has_commands() || self.backend.idle() {
             return Ok(Next::Now);
         }
         let audit = (self.audited != scheduler.stats.steps).then_some(self.next_audit);
@@ -213,6 +213,7 @@ impl Driver {
                 }
             }
             Command::Release { hold, claim } => scheduler.release(hold, claim),
+            Command::Wake => {}
             Command::Stop => return Err(Health::Stopped),
         }
         Ok(())

@@ -1,7 +1,8 @@
 //! Everything that passes between callers and the engine's thread.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::Wake;
 use std::time::Duration;
 
 use crate::gate::TenantId;
@@ -54,6 +55,8 @@ pub(crate) enum Command {
         hold: HoldId,
         claim: u64,
     },
+    /// A constraint has an answer.
+    Wake,
     Stop,
 }
 
@@ -113,6 +116,10 @@ impl Mailbox {
         std::mem::swap(&mut *lock(&self.commands), into);
     }
 
+    pub fn has_commands(&self) -> bool {
+        !lock(&self.commands).is_empty()
+    }
+
     /// Waits for a command, or until the clock reaches `deadline`.
     pub fn wait(&self, deadline: Option<Duration>) {
         let commands = lock(&self.commands);
@@ -125,6 +132,12 @@ impl Mailbox {
 
     pub fn status(&self) -> MutexGuard<'_, Status> {
         lock(&self.status)
+    }
+}
+
+impl Wake for Mailbox {
+    fn wake(self: Arc<Self>) {
+        self.post(Command::Wake);
     }
 }
 

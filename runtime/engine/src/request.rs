@@ -1,6 +1,7 @@
 //! What a caller asks of the engine.
 
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use plimsoll_capacity::Share;
 
@@ -64,8 +65,10 @@ impl Default for Sampling {
     }
 }
 
-/// A grammar that a reply must follow. It runs on the engine's thread, so its work must be bounded.
-/// An error, or a panic, fails this sequence alone.
+/// A grammar that a reply must follow. An error, or a panic, fails this sequence alone.
+///
+/// Its methods run on the engine's thread, so they must be quick. One whose work can be long starts
+/// it elsewhere in [`Constraint::accept`], and reports through [`Constraint::poll_accepted`].
 pub trait Constraint: Send {
     /// Sets bit `t % 32` of word `t / 32` for each token `t` that may come next. `mask` arrives
     /// zeroed and is `vocab.div_ceil(32)` words long.
@@ -74,6 +77,13 @@ pub trait Constraint: Send {
     /// Takes the chosen token, and says whether the reply is now complete. Stop tokens end the
     /// reply without coming here.
     fn accept(&mut self, token: u32) -> Result<bool, String>;
+
+    /// Polled after each `accept` that returned `false`, until it is ready: with `true` if the reply
+    /// is complete after all, and otherwise once the next mask is at hand. Meanwhile the sequence
+    /// sits out, and the others go on.
+    fn poll_accepted(&mut self, _: &mut Context) -> Poll<Result<bool, String>> {
+        Poll::Ready(Ok(false))
+    }
 }
 
 /// Whose request it is. The limits that came with a tenant's latest request are the ones in force.

@@ -67,6 +67,8 @@ pub(crate) struct Sequence {
     pub slot: Option<u32>,
     /// The next prompt token to be scored: the prompt's length if there is none.
     pub scored: usize,
+    /// Its constraint has yet to answer for its last token. A step may wait for that until this time.
+    pub awaited: Option<Duration>,
 
     pub cached: usize,
     pub arrived: Duration,
@@ -100,6 +102,7 @@ impl Sequence {
             unseen: 0,
             slot: None,
             scored: if request.score_prompt { 1 } else { request.prompt.len() },
+            awaited: None,
             cached: 0,
             arrived: Duration::ZERO,
             dequeued: None,
@@ -168,7 +171,7 @@ impl Sequence {
     pub fn work(&self) -> Work {
         let max_tokens = self.request.max_tokens as usize;
         let rows = self.known() - usize::from(max_tokens == 0);
-        if self.state != State::Active {
+        if self.state != State::Active || self.awaited.is_some() {
             Work::None
         } else if self.scheduled < rows {
             Work::Rows(rows - self.scheduled)

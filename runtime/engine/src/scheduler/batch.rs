@@ -12,8 +12,8 @@ use crate::gate::CANARY;
 use crate::sequence::{Sequence, SequenceId, Work, pages};
 use crate::step::{Pick, Sample, Span, Step};
 
-/// Masks are computed between steps, and a costly grammar takes many milliseconds for each. Once a
-/// tenant's have taken this long while others are being served, the rest wait for a later step.
+/// An embedder's constraint may compute its masks here, between steps. Once a tenant's have taken
+/// this long while others are being served, the rest wait for a later step.
 const MASK_TIME: Duration = Duration::from_millis(10);
 
 /// What one span of a step in flight will bring.

@@ -55,7 +55,8 @@ impl Scheduler {
     /// The youngest eligible sequence of the tenant that uses the most pages.
     fn victim(&self, eligible: impl Fn(&Sequence) -> bool) -> Option<usize> {
         let requests = self.running.iter().enumerate().filter(|(_, s)| s.tenant != CANARY);
-        let others = requests.skip(1).filter(|(_, s)| s.state == State::Active && eligible(s));
+        let goes_on = |s: &Sequence| s.state == State::Active && !s.is_done();
+        let others = requests.skip(1).filter(|(_, s)| goes_on(s) && eligible(s));
         others.max_by_key(|(_, s)| (self.kv.used_by(s.tenant), s.id)).map(|(index, _)| index)
     }
 

@@ -3,10 +3,11 @@
 //!
 //! A step is planned in three passes: running sequences get their next page (`memory`), waiting
 //! ones start (`start`) or are held to the queue's limits (`queue`), and rows are packed (`batch`).
-//! `results` applies what comes back.
+//! `results` applies what comes back, and `masks` what constraints make of it.
 
 mod batch;
 mod handoff;
+mod masks;
 mod memory;
 mod outbox;
 mod queue;
@@ -15,6 +16,7 @@ mod start;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
 use crate::admission::Ceilings;
@@ -58,6 +60,8 @@ pub(crate) struct Scheduler {
     queue_timeout: Duration,
     gate: Gate,
     mailbox: Arc<Mailbox>,
+    /// Brings about another turn.
+    waker: Waker,
 
     pub kv: Kv,
     pub outbox: Outbox,
@@ -78,6 +82,8 @@ pub(crate) struct Scheduler {
     turns: Vec<usize>,
 
     now: Duration,
+    /// When rows were last packed.
+    planned_at: Duration,
     /// Pages or places were freed since the last plan began, so another plan may do more.
     pub unsettled: bool,
     pub stats: Stats,
@@ -103,6 +109,7 @@ impl Scheduler {
             max_queued: settings.max_queued,
             queue_timeout: settings.queue_timeout,
             gate,
+            waker: mailbox.clone().into(),
             mailbox,
             kv: Kv::new(capacity, settings.prefix_cache),
             outbox: Outbox::new(canary),
@@ -117,6 +124,7 @@ impl Scheduler {
             spare_flights: (0..info.in_flight).map(flight).collect(),
             turns: Vec::new(),
             now: Duration::ZERO,
+            planned_at: Duration::ZERO,
             unsettled: false,
             stats: Stats { pool_pages: capacity.pool().0, ..Stats::default() },
         };
@@ -242,20 +250,25 @@ impl Scheduler {
         let patience = self.queue_timeout.saturating_add(Duration::from_millis(1));
         let timeout = self.outbox.longest_waiting().map(|(_, at)| at.saturating_add(patience));
         let holds = self.holds.values().filter_map(Hold::expiry);
-        holds.chain(timeout).chain(self.kv.next_expiry()).chain(self.outbox.canary.due()).min()
+        let others = [timeout, self.kv.next_expiry(), self.outbox.canary.due()];
+        // No plan is made before the masks' deadline, so an overdue canary must not hasten it.
+        self.mask_deadline().or_else(|| holds.chain(others.into_iter().flatten()).min())
     }
 
     /// Fills in the next step, and says whether there is one. It is then in flight.
     pub fn plan(&mut self, step: &mut Step) -> bool {
+        self.collect_masks();
         self.sweep();
         self.unsettled = false;
-        if self.spare_flights.is_empty() || self.should_wait_for_tokens() {
+        let should_wait = self.should_wait_for_tokens() || self.mask_deadline().is_some();
+        if self.spare_flights.is_empty() || should_wait {
             return false;
         }
         self.rank_tenants();
         self.grow_running();
         self.start_waiting();
         self.limit_queue();
+        self.planned_at = self.now;
         self.pack(step)
     }
 

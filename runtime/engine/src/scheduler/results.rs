@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Scheduler;
-use super::batch::{Part, guarded};
+use super::batch::Part;
 use crate::backend::Fault;
 use crate::gate::CANARY;
 use crate::sequence::State;
@@ -98,10 +98,8 @@ impl Scheduler {
             if sequence.request.stop_tokens.binary_search(&token.id).is_ok() {
                 return Ok(Some(Finish::StopToken));
             }
-            if let Some(constraint) = &mut sequence.request.constraint
-                && guarded(|| constraint.accept(token.id))?
-            {
-                return Ok(Some(Finish::Complete));
+            if sequence.request.constraint.is_some() {
+                return self.constrain(index, token.id);
             }
         }
         Ok(sequence.is_done().then_some(Finish::Length))

@@ -128,6 +128,8 @@ impl Scheduler {
             (sequence.table, sequence.scheduled) = (table, sequence.written);
         }
         sequence.state = State::Active;
+        // Its constraint may have answered while it was preempted.
+        self.unsettled |= sequence.awaited.is_some();
         self.tenants[tenant].running += 1;
         let index = self.running.partition_point(|other| other.id < sequence.id);
         self.running.insert(index, sequence);

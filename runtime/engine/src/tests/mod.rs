@@ -5,6 +5,7 @@ mod allocation;
 mod cache;
 mod defences;
 mod fairness;
+mod masks;
 mod model;
 mod oracle;
 mod sampling;

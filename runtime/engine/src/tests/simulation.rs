@@ -2,6 +2,7 @@
 
 use plimsoll_capacity::Share;
 
+use super::masks::Late;
 use super::model::VOCAB;
 use super::oracle::{Alternating, expected};
 use super::*;
@@ -69,7 +70,11 @@ fn random_requests(random: &mut Random, window: usize) -> Vec<Request> {
         },
         stop_tokens: random.tokens(2),
         cache_salt: random.one_in(8).then(|| "salt".into()),
-        constraint: random.one_in(10).then(|| Box::new(Alternating::default()) as _),
+        constraint: match random.below(10) {
+            0 => Some(Box::new(Alternating::default())),
+            1 | 2 => Some(Box::new(Late::default())),
+            _ => None,
+        },
     };
     (0..choices).map(choice).collect()
 }
