@@ -2,10 +2,11 @@
 //! columns in the wrong order.
 //!
 //! No rule can tell a short secret from the second word of a heading, so such lines stay in force,
-//! with a warning. Only a line that would put a secret in the logs is refused.
+//! with a warning. A name that may be a secret is replaced by a stand-in, since names are logged.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fmt;
+use std::sync::Arc;
 
 use super::Digest;
 use super::line::{Line, is_name};
@@ -51,33 +52,53 @@ const RULES: [Rule; 5] = [
     ),
 ];
 
-pub(super) fn warnings(lines: &[(usize, Line)]) -> Vec<Warning> {
-    let warning = |(applies, doubt): Rule| {
+const EXPOSED: &str = "the tenant's name or `id=` may be a secret, so it is logged as `hidden:` \
+                       and a digest; swap the columns, or, if the line is right and the name is \
+                       no secret, write its secret as `sha256:`";
+
+pub(super) fn warnings(lines: &[(usize, Line)], suspects: &Suspects) -> Vec<Warning> {
+    let warning = |applies: &dyn Fn(&Line) -> bool, doubt| {
         let lines = lines.iter().filter(|(_, line)| applies(line)).map(|(number, _)| *number);
         Warning { lines: lines.collect(), doubt }
     };
-    RULES.into_iter().map(warning).filter(|warning| !warning.lines.is_empty()).collect()
+    let exposed = warning(&|line| logged(line).any(|word| suspects.0.contains(word)), EXPOSED);
+    let others = RULES.into_iter().map(|(applies, doubt)| warning(&applies, doubt));
+    others.chain([exposed]).filter(|warning| !warning.lines.is_empty()).collect()
 }
 
-/// Why the line's tenant or id, both of which are logged, may be a secret.
-pub(super) fn exposure(line: &Line, is_secret: impl Fn(&Digest) -> bool) -> Option<String> {
-    let logged = [("the tenant's name", line.tenant), ("`id=`", line.id.unwrap_or_default())];
-    logged.into_iter().filter(|(_, word)| word.len() >= SECRET_BYTES).find_map(|(what, word)| {
-        let holds = |secret: &str| secret.len() >= SECRET_BYTES && word.contains(secret);
-        let swapped = |secret: &str| {
-            is_name(secret) && secret.len() < word.len() && is_random(word) && !is_random(secret)
-        };
-        if is_secret(&Digest::of(word.as_bytes())) || line.secret.is_some_and(holds) {
-            Some(format!("{what} holds a secret, and would be logged"))
-        } else {
-            line.secret.is_some_and(swapped).then(|| {
-                format!(
-                    "{what} looks like the secret, and would be logged; swap the two, or, if the \
-                     line is right, write its secret as `sha256:`"
-                )
-            })
+/// The names and ids that some line gives reason to take for a secret.
+pub(super) struct Suspects<'a>(HashSet<&'a str>);
+
+impl<'a> Suspects<'a> {
+    pub fn among(lines: &[(usize, Line<'a>)], is_secret: impl Fn(&Digest) -> bool) -> Self {
+        let mut suspects = HashSet::new();
+        for (_, line) in lines {
+            suspects.extend(logged(line).filter(|word| {
+                let holds = |secret: &str| secret.len() >= SECRET_BYTES && word.contains(secret);
+                let swapped = |secret: &str| {
+                    let is_plainer = is_random(word) && !is_random(secret);
+                    is_name(secret) && secret.len() < word.len() && is_plainer
+                };
+                word.len() >= SECRET_BYTES && is_secret(&Digest::of(word.as_bytes()))
+                    || line.secret.is_some_and(|secret| holds(secret) || swapped(secret))
+            }));
         }
-    })
+        Suspects(suspects)
+    }
+
+    /// The word, or its stand-in. No name has a colon, so a stand-in is never another tenant's.
+    pub fn fit_to_log(&self, word: &str) -> Arc<str> {
+        if !self.0.contains(word) {
+            return word.into();
+        }
+        // Not the word's own digest, part of which would then be in the keys file.
+        let digest = Digest::of(format!("hidden:{word}").as_bytes());
+        format!("hidden:{}", hex::encode(&digest.0[..8])).into()
+    }
+}
+
+fn logged<'a>(line: &Line<'a>) -> impl Iterator<Item = &'a str> + use<'a> {
+    [line.tenant].into_iter().chain(line.id)
 }
 
 fn has_digit(text: &str) -> bool {

@@ -16,6 +16,7 @@ use ring::digest::{SHA256, digest};
 use secrecy::SecretString;
 use subtle::ConstantTimeEq;
 
+use doubt::Suspects;
 pub use doubt::Warning;
 use line::{Line, lines};
 
@@ -84,17 +85,15 @@ impl Keys {
                 ));
             }
         }
-        for (number, line) in &lines {
-            if let Some(why) = doubt::exposure(line, |digest| first_use.contains_key(digest)) {
-                return Err(KeysError::Line(*number, why));
-            }
-        }
+        let suspects = Suspects::among(&lines, |digest| first_use.contains_key(digest));
         let key = |(_, line): &(usize, Line)| {
-            let tenant = Tenant { name: line.tenant.into(), limits: limits[line.tenant] };
+            let name = suspects.fit_to_log(line.tenant);
             let derived = || hex::encode(&Digest::of(&line.digest.0).0[..4]).into();
-            (line.digest, Key { tenant, id: line.id.map_or_else(derived, Arc::from) })
+            let id = line.id.map_or_else(derived, |id| suspects.fit_to_log(id));
+            (line.digest, Key { tenant: Tenant { name, limits: limits[line.tenant] }, id })
         };
-        Ok(Self { by_digest: lines.iter().map(key).collect(), warnings: doubt::warnings(&lines) })
+        let warnings = doubt::warnings(&lines, &suspects);
+        Ok(Self { by_digest: lines.iter().map(key).collect(), warnings })
     }
 
     /// The key that has this secret.
@@ -117,10 +116,11 @@ pub fn secrets(file: &[u8]) -> Result<Vec<(Tenant, SecretString)>, KeysError> {
     let keys = Keys::parse(file)?;
     let mut found = Vec::<(Tenant, SecretString)>::new();
     for (_, line) in lines(file)? {
+        let tenant = &keys.by_digest[&line.digest].tenant;
         if let Some(secret) = line.secret
-            && found.iter().all(|(tenant, _)| &*tenant.name != line.tenant)
+            && found.iter().all(|(earlier, _)| earlier.name != tenant.name)
         {
-            found.push((keys.by_digest[&line.digest].tenant.clone(), secret.into()));
+            found.push((tenant.clone(), secret.into()));
         }
     }
     Ok(found)

@@ -55,12 +55,6 @@ fn a_wrong_line_is_named_and_never_quoted() {
         ("; ann MARK", "only `#` starts a comment"),
         ("- MARK", "only `#` starts a comment"),
         ("____ ____", "only `#` starts a comment"),
-        ("MARK-0123456789ab ann", "the tenant's name looks like the secret"),
-        ("MARK0e2b9d7a48c3a5e0b7d41c9f8e23 ann-corporation-2026", "looks like the secret"),
-        ("MARK0e2b9d7a48c3a5e0 customer0001", "looks like the secret"),
-        ("ann prod id=MARK0e2b9d7a48c3", "`id=` looks like the secret"),
-        ("ann MARK0e2b9d7a48c3 id=my-MARK0e2b9d7a48c3", "`id=` holds a secret"),
-        (&format!("MARK0e2b9d7a48c3 {}", hashed("MARK0e2b9d7a48c3")), "name holds a secret"),
         ("ann MARK#1", "holds `#`"),
         ("ann \"MARK\"", "no quotes"),
         ("ann “MARK”", "ASCII"),
@@ -117,6 +111,39 @@ fn a_line_that_may_not_be_meant_as_a_key_works_with_a_warning_that_never_quotes_
     }
     let many: String = (0..17).map(|n| format!("ann {n}\n")).collect();
     assert!(warnings(&many)[0].starts_with("lines 1, 2, 3, 4, 5, 6, 7, 8 and 9 more: "));
+}
+
+#[test]
+fn a_name_that_may_be_a_secret_works_under_a_stand_in_with_a_warning() {
+    let own_secret = format!("MARK0e2b9d7a48c3 {}", hashed("MARK0e2b9d7a48c3"));
+    for (line, secret) in [
+        ("MARK-0123456789ab ann", "ann"),
+        ("MARK2c1e-5a2b-4c57-9d53-1f6f3c1b7a10 plain-secret", "plain-secret"),
+        ("MARK0e2b9d7a48c3a5e0 customer0001", "customer0001"),
+        ("ann prod id=MARK0e2b9d7a48c3", "prod"),
+        ("ann MARK0e2b9d7a48c3 id=my-MARK0e2b9d7a48c3", "MARK0e2b9d7a48c3"),
+        (&own_secret, "MARK0e2b9d7a48c3"),
+    ] {
+        let file = format!("bo {RANDOM}\n{line}\n");
+        let keys = Keys::parse(file.as_bytes()).unwrap();
+        let logged = format!("{:?} {:?}", find(&keys, secret).unwrap(), warnings(&file));
+        assert!(logged.contains("\"hidden:") && !logged.contains("MARK"), "{logged}");
+        assert!(logged.contains("line 2: the tenant's name or `id=` may be a secret"), "{logged}");
+        assert_eq!(find(&keys, RANDOM).unwrap().tenant, Tenant::named("bo"));
+    }
+}
+
+#[test]
+fn a_hidden_name_is_one_tenant_on_all_its_lines_and_no_other() {
+    let [name, other] = ["0b8e5d1f3a7c46e2b9d0", "7d35b9d04f6a8c1e0b8e"];
+    let file = format!("{name} {RANDOM} running=2\n{name} one\n{other} two\n");
+    let keys = Keys::parse(file.as_bytes()).unwrap();
+    let [sound, doubtful, apart] =
+        [RANDOM, "one", "two"].map(|it| &find(&keys, it).unwrap().tenant);
+    assert!(sound == doubtful && sound.name != apart.name && doubtful.limits.running == Some(2));
+    let digest = Digest::of(format!("hidden:{name}").as_bytes());
+    assert_eq!(*sound.name, format!("hidden:{}", &hex::encode(digest.0)[..16]));
+    assert_eq!(secrets(file.as_bytes()).unwrap().len(), 2);
 }
 
 #[test]

@@ -103,14 +103,13 @@ fn a_doubtful_line_is_refused_or_warned_of_and_its_secret_is_never_logged() {
     let keys = dir.replace("keys", format!("Name Token\nann {SECRET}\n"));
     let server = Fixture::cpu("llama").serve(&["--keys", &keys]);
     assert!(server.log().contains("line 1: the secret could be guessed"));
-    for (text, guess, cause) in [
-        (format!("//bo {SECRET}0\n"), format!("{SECRET}0"), "only `#` starts a comment"),
-        (format!("{SECRET} bo\n"), "bo".into(), "looks like the secret"),
-    ] {
-        dir.replace("keys", text);
-        eventually("the log said why", || server.log().contains(cause));
-        assert_eq!((status(&server, &guess), status(&server, SECRET)), (401, 200));
-    }
+    dir.replace("keys", format!("//bo {SECRET}0\n"));
+    eventually("the log said why", || server.log().contains("only `#` starts a comment"));
+    assert_eq!((status(&server, &format!("{SECRET}0")), status(&server, SECRET)), (401, 200));
+    dir.replace("keys", format!("{SECRET} bo\n"));
+    eventually("the swapped line was in force", || status(&server, "bo") == 200);
+    eventually("its stand-in was logged", || server.log().contains(r#""tenant":"hidden:"#));
+    assert!(server.log().contains("line 1: the tenant's name or `id=` may be a secret"));
     write!(fs::File::create(&keys).unwrap(), "ann {SECRET}\nbo {}", &SECRET[..17]).unwrap();
     eventually("the log warned", || server.log().contains("line 2: the file ends with no line"));
 
