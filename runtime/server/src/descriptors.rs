@@ -20,14 +20,16 @@ pub struct Shares {
     /// Connections over that limit that are still answered, so that load fails no health check.
     pub surplus: u32,
     pub handoff: u32,
+    /// One for each process that holds a grammar.
+    pub grammars: u32,
 }
 
 impl Shares {
     /// Raises the limit on open files to fit, or else lowers the shares. Call it once the model is
     /// loaded.
-    pub fn take(connections: u32, hands_off: bool) -> Result<Shares> {
+    pub fn take(connections: u32, hands_off: bool, grammars: u32) -> Result<Shares> {
         let handoff = if hands_off { HANDOFF } else { 0 };
-        let wanted = Shares { connections, surplus: SURPLUS, handoff };
+        let wanted = Shares { connections, surplus: SURPLUS, handoff, grammars };
         let taken = process::open_files() + u64::from(KEPT_BACK);
         let files = process::allow_open_files(taken + wanted.total() + u64::from(MARGIN));
         let least = taken + u64::from(LEAST);
@@ -44,16 +46,20 @@ impl Shares {
     }
 
     fn total(self) -> u64 {
-        [self.connections, self.surplus, self.handoff].into_iter().map(u64::from).sum()
+        [self.connections, self.surplus, self.handoff, self.grammars]
+            .into_iter()
+            .map(u64::from)
+            .sum()
     }
 
     fn within(self, free: u32) -> Shares {
         if self.total() <= u64::from(free) {
             return self;
         }
-        let handoff = self.handoff.min(free / 4);
-        let connections = self.connections.min(free - handoff - self.surplus.min(free / 4));
-        Shares { connections, surplus: self.surplus.min(free - handoff - connections), handoff }
+        let (handoff, grammars) = (self.handoff.min(free / 4), self.grammars.min(free / 4));
+        let rest = free - handoff - grammars;
+        let connections = self.connections.min(rest - self.surplus.min(free / 4));
+        Shares { connections, surplus: self.surplus.min(rest - connections), handoff, grammars }
     }
 }
 
@@ -64,12 +70,15 @@ mod tests {
     #[test]
     fn the_shares_never_exceed_what_is_free_and_none_is_empty() {
         for (connections, handoff) in [(1, 0), (17, HANDOFF), (4_096, 0), (u32::MAX, HANDOFF)] {
-            let wanted = Shares { connections, surplus: SURPLUS, handoff };
+            let wanted = Shares { connections, surplus: SURPLUS, handoff, grammars: 999 };
             for free in LEAST..6_000 {
                 let shares = wanted.within(free);
                 assert!(shares.total() <= free.into(), "{shares:?} of {free}");
                 assert!(shares.connections > 0 && shares.surplus >= 4, "{shares:?} of {free}");
-                assert!(shares.handoff >= handoff.min(4), "{shares:?} of {free}");
+                assert!(
+                    shares.handoff >= handoff.min(4) && shares.grammars >= 4,
+                    "{shares:?} of {free}"
+                );
                 assert_eq!(shares == wanted, wanted.total() <= free.into());
             }
         }

@@ -7,6 +7,7 @@ mod api;
 mod commands;
 pub mod deployment;
 mod descriptors;
+mod grammars;
 mod http;
 mod logging;
 mod metrics;

@@ -14,6 +14,7 @@ use plimsoll_text::Text;
 use tokio::sync::watch;
 
 use crate::deployment::Deployment;
+use crate::grammars::Grammars;
 use crate::metrics::Metrics;
 use crate::model::{Identity, Model};
 pub use crate::recorder::{Outcome, Recorder};
@@ -25,6 +26,7 @@ pub struct State {
     pub capacity: Capacity,
     pub engine: Engine,
     pub text: Arc<Text>,
+    pub grammars: Grammars,
     /// The names that requests may give as their `model`; never empty.
     pub model_names: Vec<String>,
     /// A digest of everything that changes an answer's bits.
@@ -69,6 +71,7 @@ impl State {
         identity: Identity,
         model_names: Vec<String>,
         guards: Guards,
+        grammars: Grammars,
     ) -> Self {
         Self {
             deployment,
@@ -76,6 +79,7 @@ impl State {
             engine: model.engine,
             text: Arc::new(model.text),
             metrics: Arc::new(Metrics::new(&model_names[0])),
+            grammars,
             model_names,
             fingerprint: identity.fingerprint,
             weights_digest: identity.weights_digest,
@@ -120,6 +124,9 @@ impl State {
             Health::Stalled => "stalled",
             _ if self.is_draining() => return Some(("draining", "the server is stopping".into())),
             Health::Stopped => "stopped",
+            Health::Ready if self.grammars.is_lost() => {
+                return Some(("grammars", "the process that compiles grammars was killed".into()));
+            }
             Health::Ready => {
                 let is_refusing = self.guards.audit.as_ref().is_some_and(|log| log.is_refusing());
                 return is_refusing.then(|| ("audit_log", Unwritable.to_string()));

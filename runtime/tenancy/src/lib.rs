@@ -1,4 +1,5 @@
-//! Plimsoll's tenant keys, certificates, audit log and sandbox. Nothing here knows HTTP.
+//! Plimsoll's tenant keys, certificates, audit log, sandbox and worker processes. Nothing here
+//! knows HTTP.
 
 pub mod audit;
 pub mod keys;
@@ -7,5 +8,6 @@ pub mod process;
 pub mod sandbox;
 pub mod tls;
 mod watched;
+pub mod worker;
 
 pub use watched::{FileError, Reload, Watched, read_file};

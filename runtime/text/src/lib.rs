@@ -24,13 +24,13 @@ pub use chat::{Chat, Message, PastCall, Role, Tool};
 pub use detokenize::Detokenizer;
 pub use error::{LoadError, TextError};
 pub use files::{Defaults, FILES};
-pub use grammar::{Calls, Grammar, Shape};
+pub use grammar::{Calls, Compiler, Grammar, Lexicon, Shape, Source};
 pub use reply::{Delta, ReplyParser, Thinking, ToolCall, ToolFormat};
 pub use stop::{StopScanner, Stops};
 pub use tokenizer::Tokenizer;
 
 use files::Files;
-use grammar::Compiler;
+use grammar::Local;
 use redact::Redactor;
 use template::Template;
 
@@ -49,7 +49,7 @@ pub struct Text {
     pub defaults: Defaults,
     template: Option<Template>,
     redactor: Redactor,
-    compiler: Compiler,
+    compiler: Local,
 }
 
 impl Text {
@@ -68,7 +68,7 @@ impl Text {
         Ok(Text {
             defaults: files.defaults(&tokenizer)?,
             redactor: Redactor::new(options.redact)?,
-            compiler: Compiler::default(),
+            compiler: Local::default(),
             tokenizer,
             template,
         })
@@ -120,8 +120,18 @@ impl Text {
         Thinking::after(&self.tokenizer.decode(tail))
     }
 
-    /// Compiles a grammar over the model's `vocab` logits. This takes milliseconds, and the first
-    /// call also indexes the vocabulary.
+    /// What a [`Compiler`] needs to know of a model with `vocab` logits.
+    pub fn lexicon(&self, vocab: u32) -> Lexicon {
+        Lexicon::new(self, vocab)
+    }
+
+    /// What a [`Compiler`] needs to know of a request.
+    pub fn source(&self, shape: &Shape) -> Result<Source, TextError> {
+        Source::new(self, shape).map_err(TextError::Grammar)
+    }
+
+    /// Compiles a grammar over the model's `vocab` logits, in this process. The first call also
+    /// indexes the vocabulary. Nothing here bounds time or memory, so the schema must be trusted.
     pub fn grammar(&self, shape: &Shape, vocab: u32) -> Result<Grammar, TextError> {
         self.compiler.compile(self, shape, vocab).map_err(TextError::Grammar)
     }

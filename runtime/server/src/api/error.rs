@@ -7,6 +7,8 @@ use plimsoll_engine::{Failure, Rejection};
 use plimsoll_text::TextError;
 use serde_json::{Value, json};
 
+use crate::grammars::Refusal;
+
 const OVER_WINDOW: &str = "context_length_exceeded";
 const NO_SUCH_MODEL: &str = "model_not_found";
 
@@ -81,6 +83,18 @@ impl ApiError {
         ApiError::bad_request(code, param, error)
     }
 
+    /// `param` is the field that held the schema.
+    pub fn of_grammar(refusal: Refusal, param: &str) -> ApiError {
+        match refusal {
+            Refusal::Schema(_) => ApiError::bad_request("invalid_schema", param, refusal),
+            Refusal::Slow(_) => ApiError::unavailable("schema_too_slow", refusal),
+            Refusal::TenantFull(_) => {
+                ApiError::new(StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded", refusal)
+            }
+            Refusal::Shortage(_) => ApiError::unavailable("overloaded", refusal),
+        }
+    }
+
     /// `input` is what this route calls the prompt.
     pub fn of_rejection(rejection: Rejection, input: &str) -> ApiError {
         let param = rejection.param().map(|param| if param == "prompt" { input } else { param });
@@ -141,9 +155,6 @@ impl From<Failure> for ApiError {
                 ApiError::unavailable("overloaded", failure)
             }
             Failure::Unavailable(_) => ApiError::unavailable("unavailable", failure),
-            Failure::Constraint(_) => {
-                ApiError::new(StatusCode::BAD_REQUEST, "invalid_schema", failure)
-            }
             Failure::HandOff { interrupted: true, .. } => {
                 ApiError::unavailable("hand_off_failed", failure)
             }

@@ -5,7 +5,7 @@
 
 mod body;
 mod error;
-mod limits;
+pub(crate) mod limits;
 mod models;
 mod prepare;
 mod request;
@@ -89,8 +89,8 @@ async fn generate(
     read: impl FnOnce(Fields, &Model) -> Result<Job, ApiError> + Send + 'static,
 ) -> Result<Response, ApiError> {
     let begin = async {
-        let job = prepare::from_body(state, caller, request, read).await?;
-        let mut run = run::start(state, caller, &job).await?;
+        let (job, grammar) = prepare::job(state, caller, request, read).await?;
+        let mut run = run::start(state, caller, &job, grammar).await?;
         // Nothing is sent before the engine's first word, so a refusal always has its own status.
         run.ready().await;
         Ok((job, run))

@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use axum::body::HttpBody;
 use axum::extract::Request;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::error::ApiError;
-use super::request::{Fields, Model};
+use super::request::{Fields, Job, Model};
 use super::{body, limits};
+use crate::grammars::Compiled;
 use crate::state::{Caller, State};
 
 /// The most requests of one tenant that are prepared at once.
@@ -55,6 +56,21 @@ impl Preparer {
     }
 }
 
+/// [`from_body`] for a job, whose grammar is then compiled. That takes none of the tenant's turns
+/// here, so its other requests never wait for a schema.
+pub(super) async fn job(
+    state: &Arc<State>,
+    caller: &Caller,
+    request: Request,
+    read: impl FnOnce(Fields, &Model) -> Result<Job, ApiError> + Send + 'static,
+) -> Result<(Job, Option<Arc<Compiled>>), ApiError> {
+    let (mut job, _room) = within_room(state, caller, request, read).await?;
+    let Some(source) = job.grammar.take() else { return Ok((job, None)) };
+    let compiled = state.grammars.compile(&caller.tenant.name, source).await;
+    let compiled = compiled.map_err(|refusal| ApiError::of_grammar(refusal, job.schemas))?;
+    Ok((job, Some(compiled)))
+}
+
 /// Reads the request's JSON body, and gives its fields to `work` on a thread that may block.
 pub(super) async fn from_body<T: Send + 'static>(
     state: &Arc<State>,
@@ -62,6 +78,16 @@ pub(super) async fn from_body<T: Send + 'static>(
     request: Request,
     work: impl FnOnce(Fields, &Model) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
+    Ok(within_room(state, caller, request, work).await?.0)
+}
+
+/// Also gives the body's part of its tenant's room.
+async fn within_room<T: Send + 'static>(
+    state: &Arc<State>,
+    caller: &Caller,
+    request: Request,
+    work: impl FnOnce(Fields, &Model) -> Result<T, ApiError> + Send + 'static,
+) -> Result<(T, Option<OwnedSemaphorePermit>), ApiError> {
     let limit = limits::body_bytes(Model::of(state).window);
     let preparer = request.extensions().get::<Arc<Preparer>>().expect("`routes` adds the preparer");
     let Allowance { turns, room } = preparer.allowance(&caller.tenant.name, limit);
@@ -76,10 +102,10 @@ pub(super) async fn from_body<T: Send + 'static>(
     let turn = turns.acquire_owned().await;
     let state = state.clone();
     let task = tokio::task::spawn_blocking(move || {
-        let (_turn, _room, model) = (turn, room, Model::of(&state));
+        let (_turn, model) = (turn, Model::of(&state));
         let fields = body::parse(&bytes, model.window)?;
         drop(bytes);
-        work(fields, &model)
+        Ok((work(fields, &model)?, room.ok()))
     });
     task.await.unwrap_or_else(|_| Err(ApiError::internal("the request could not be prepared")))
 }

@@ -19,6 +19,7 @@ use tracing::level_filters::LevelFilter;
 use super::flags::{self, positive_time, time};
 use crate::deployment::{Deployment, Workers};
 use crate::descriptors::Shares;
+use crate::grammars::{self, Grammars, Nursery};
 use crate::http::{Limits, Listener};
 use crate::logging;
 use crate::model::{LoadOptions, cores};
@@ -79,6 +80,9 @@ pub struct Args {
     /// The connections that may be open
     #[arg(long, value_name = "N", default_value_t = 4_096, value_parser = value_parser!(u32).range(1..), help_heading = "Limits")]
     max_connections: u32,
+    /// The memory of all grammars, of which a tenant may have half [default: 1024, or 8 for each sequence of a step]
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(grammars::LEAST_MEBIBYTES..), help_heading = "Limits")]
+    grammar_memory: Option<u32>,
     /// For a TLS handshake, and for a request's headers
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = positive_time, help_heading = "Limits")]
     header_timeout: Duration,
@@ -107,6 +111,7 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     let began = Instant::now();
     // Keys may rotate during a long load. The first look at them afterwards finds the change.
     process::ignore_signals();
+    let nursery = Nursery::spawn(!args.no_sandbox);
     logging::collect(args.log_level, args.log_format);
     let options = args.load_options()?;
     args.check(deployment, &options)?;
@@ -142,14 +147,20 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
             "the weights' digest is {found}, but --weights-digest is {pinned}"
         );
     }
-    let shares = Shares::take(args.max_connections, split.is_some())?;
+    let info = model.engine.info();
+    let wanted =
+        grammars::Limits::new(args.grammar_memory, info.limits.sequences, args.queue_timeout);
+    let shares = Shares::take(args.max_connections, split.is_some(), wanted.workers)?;
+    let limits = grammars::Limits { workers: shares.grammars, ..wanted };
+    let grammars = Grammars::new(nursery, &model.text.lexicon(info.vocab), limits);
     let sandbox = args.enter(&sandbox, prepared)?;
     logging::hide_panic_messages();
 
     let audit = audit.map(|opened| AuditLog::start(opened, args.audit_on_error).map(Arc::new));
     let audit = audit.transpose()?;
     let guards = Guards { keys, audit: audit.clone(), sandbox };
-    let mut state = State::new(deployment, model, identity, args.names(deployment), guards);
+    let mut state =
+        State::new(deployment, model, identity, args.names(deployment), guards, grammars);
     tracing::info!(
         model = state.model_names[0],
         context = state.capacity.context().0,

@@ -38,7 +38,7 @@ async fn live(Shared(state): Shared<Arc<State>>) -> (StatusCode, Json<Value>) {
     let is_shut_out = state.guards.audit.as_ref().is_some_and(|log| log.needs_restart());
     match state.engine.health() {
         Health::Fault(_) | Health::Stalled => health(Shared(state)).await,
-        Health::Ready if is_shut_out => health(Shared(state)).await,
+        Health::Ready if is_shut_out || state.grammars.is_lost() => health(Shared(state)).await,
         _ => (StatusCode::OK, Json(json!({"status": "alive"}))),
     }
 }

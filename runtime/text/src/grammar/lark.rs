@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Calls, Shape, schema};
+use super::{Calls, Shape, Source};
 use crate::reply::{CALL, END_CALL, END_THINK, THINK};
 use crate::{Thinking, Tokenizer, Tool, ToolFormat};
 
@@ -14,8 +14,8 @@ pub(super) fn source(
     shape: &Shape,
     format: ToolFormat,
     tokenizer: &Tokenizer,
-) -> Result<String, String> {
-    let mut lark = Lark { rules: Vec::new(), tokenizer };
+) -> Result<Source, String> {
+    let mut lark = Lark { rules: Vec::new(), schemas: Vec::new(), tokenizer };
     let mut replies = Vec::new();
     if let Some(calls) = &shape.calls {
         let prose_first = !calls.required && shape.answer.is_none();
@@ -23,7 +23,10 @@ pub(super) fn source(
     }
     if !shape.calls.is_some_and(|calls| calls.required) {
         replies.push(match shape.answer {
-            Some(answer) => lark.json("answer", checked(answer.clone())?, false)?,
+            Some(answer) => {
+                lark.schemas.push(answer.to_string());
+                lark.json("answer", answer.clone(), false)?
+            }
             None if format == ToolFormat::Llama => r"/\s*([^{\s](?s:.*))?/".into(),
             None => lark.without("PROSE", CALL),
         });
@@ -37,12 +40,13 @@ pub(super) fn source(
         }
     };
     lark.rule("start", format!("{reasoning} ({})", replies.join(" | ")));
-    Ok(lark.rules.join("\n"))
+    Ok(Source { lark: lark.rules.join("\n"), schemas: lark.schemas })
 }
 
 /// Each method adds the rules that it needs, and returns an expression.
 struct Lark<'a> {
     rules: Vec<String>,
+    schemas: Vec<String>,
     tokenizer: &'a Tokenizer,
 }
 
@@ -65,8 +69,8 @@ impl Lark<'_> {
         let mut functions = Vec::new();
         for (index, tool) in calls.tools.iter().enumerate() {
             let enforced = calls.required || tool.is_strict();
-            let schema =
-                if enforced { checked(arguments(tool))? } else { json!({"type": "object"}) };
+            let schema = if enforced { arguments(tool) } else { json!({"type": "object"}) };
+            self.schemas.extend(enforced.then(|| schema.to_string()));
             let name = format!("arguments_{index}");
             functions.push(if format == ToolFormat::Llama && beside_json {
                 // Both start with `{`, and one lexer must read them alike.
@@ -127,10 +131,6 @@ impl Lark<'_> {
         self.rule(&format!("{name}[lazy]"), format!("/(?s:.*){}/", marker.replace('/', r"\/")));
         name.into()
     }
-}
-
-fn checked(schema: Value) -> Result<Value, String> {
-    schema::check(&schema).map(|()| schema)
 }
 
 fn literal(text: &str) -> String {

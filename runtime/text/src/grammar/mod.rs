@@ -1,23 +1,26 @@
 //! Constrained replies, with llguidance.
+//!
+//! Writing a [`Source`] takes work in proportion to the request. Compiling it and computing masks do
+//! not: llguidance looks at its limits only between steps, and one step can take any time, memory
+//! and stack. So both need only a [`Lexicon`], and a server runs them where it can stop them.
 
 mod lark;
+mod limits;
+mod pattern;
 mod schema;
+mod survey;
+mod width;
 
 use std::sync::{Arc, OnceLock};
 
-use llguidance::api::{ParserLimits, TopLevelGrammar};
+use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::Value;
 
 use crate::vocabulary::Kind;
 use crate::{Text, Thinking, Tool};
-
-/// The longest explanation of a refusal, in bytes. llguidance may quote a whole schema.
-const MAX_REASON: usize = 400;
-
-/// Several times what the deepest allowed schema needs, unoptimised. Untouched stack costs nothing.
-const STACK_BYTES: usize = schema::MAX_LEVELS * (64 << 10);
+use limits::reason;
 
 /// What a reply must look like. Reasoning before it stays free.
 #[derive(Clone, Copy, Default)]
@@ -38,7 +41,44 @@ pub struct Calls<'a> {
     pub parallel: bool,
 }
 
-/// A compiled grammar, at some point in one reply. A clone continues on its own.
+/// A [`Shape`], written out for one model. It has no `Debug`, so that it cannot reach a log.
+pub struct Source {
+    pub lark: String,
+    /// The JSON text of each schema in it that came from the request.
+    pub schemas: Vec<String>,
+}
+
+impl Source {
+    pub(crate) fn new(text: &Text, shape: &Shape) -> Result<Source, String> {
+        lark::source(shape, text.tool_format(), &text.tokenizer)
+    }
+}
+
+/// A model's tokens, as grammars read them.
+pub struct Lexicon {
+    /// The bytes of each token.
+    pub words: Vec<Vec<u8>>,
+    pub eos: Vec<u32>,
+}
+
+impl Lexicon {
+    pub(crate) fn new(text: &Text, vocab: u32) -> Lexicon {
+        let eos: Vec<u32> = text.defaults.eos.iter().copied().filter(|&id| id < vocab).collect();
+        let vocabulary = &text.tokenizer.vocabulary;
+        // A marked token matches only where a grammar names it, so never inside a JSON string.
+        let word = |id| match vocabulary.bytes(id) {
+            bytes if vocabulary.kind(id) != Kind::Text || eos.contains(&id) => {
+                [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat()
+            }
+            [TokTrie::SPECIAL_TOKEN_MARKER, ..] => Vec::new(),
+            bytes => bytes.to_vec(),
+        };
+        Lexicon { words: (0..vocab).map(word).collect(), eos }
+    }
+}
+
+/// A compiled grammar, at some point in one reply. A clone continues on its own, but shares the
+/// lexer's cache, and with it the limits on the lexer's work.
 #[derive(Clone)]
 pub struct Grammar(Matcher);
 
@@ -57,67 +97,57 @@ impl Grammar {
     }
 }
 
-/// Holds the vocabulary's trie, which is built when a request first needs it.
-#[derive(Default)]
-pub(crate) struct Compiler(OnceLock<Result<ParserFactory, String>>);
+/// Compiles grammars over one [`Lexicon`], whose index it holds.
+pub struct Compiler(ParserFactory);
 
 impl Compiler {
-    pub fn compile(&self, text: &Text, shape: &Shape, vocab: u32) -> Result<Grammar, String> {
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
-            let thread = thread.spawn_scoped(scope, || self.compile_here(text, shape, vocab));
-            thread
-                .map_err(reason)?
-                .join()
-                .unwrap_or_else(|_| Err("it could not be compiled".into()))
-        })
+    /// What the deepest allowed schema needs, with room to spare. Untouched stack costs nothing.
+    pub const STACK_BYTES: usize = schema::MAX_LEVELS * (24 << 10);
+
+    pub fn new(Lexicon { words, eos }: &Lexicon) -> Result<Compiler, String> {
+        let first_eos = *eos.first().ok_or("this model has no end-of-sequence token")?;
+        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, first_eos), words);
+        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(eos)));
+        let mut factory = ParserFactory::new_simple(&tokens).map_err(reason)?;
+        *factory.quiet().limits_mut() = limits::of_parser();
+        Ok(Compiler(factory))
     }
 
-    fn compile_here(&self, text: &Text, shape: &Shape, vocab: u32) -> Result<Grammar, String> {
-        let factory = self.0.get_or_init(|| factory(text, vocab)).as_ref()?;
-        let source = lark::source(shape, text.tool_format(), &text.tokenizer)?;
-        let parser = factory.create_parser(TopLevelGrammar::from_lark(source)).map_err(reason)?;
+    /// Needs a stack of [`Compiler::STACK_BYTES`]. A refusal depends on the source alone.
+    pub fn compile(&self, source: &Source) -> Result<Grammar, String> {
+        let schemas = source.schemas.iter().map(|schema| serde_json::from_str(schema));
+        schema::check(&schemas.collect::<Result<Vec<_>, _>>().map_err(reason)?)?;
+        let lark = TopLevelGrammar::from_lark(source.lark.clone());
+        let parser = self.0.create_parser(lark).map_err(reason)?;
+        width::check(parser.parser.grammar())?;
+        if source.schemas.iter().any(|schema| survey::is_needed(schema)) {
+            survey::check(parser.parser.grammar().lexer_spec())?;
+        }
         let mut matcher = Matcher::new(Ok(parser));
-        // Much of the lexer is built for the first mask: do that here, not on the engine's thread.
+        // It finds a grammar that allows nothing, and builds much of the lexer.
         matcher.compute_mask().map_err(reason)?;
         Ok(Grammar(matcher))
     }
 }
 
-fn factory(text: &Text, vocab: u32) -> Result<ParserFactory, String> {
-    let eos: Vec<u32> = text.defaults.eos.iter().copied().filter(|&id| id < vocab).collect();
-    let first_eos = *eos.first().ok_or("this model has no end-of-sequence token")?;
-    let vocabulary = &text.tokenizer.vocabulary;
-    // A marked token matches only where a grammar names it, so never inside a JSON string.
-    let word = |id| match vocabulary.bytes(id) {
-        bytes if vocabulary.kind(id) != Kind::Text || eos.contains(&id) => {
-            [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat()
-        }
-        [TokTrie::SPECIAL_TOKEN_MARKER, ..] => Vec::new(),
-        bytes => bytes.to_vec(),
-    };
-    let words: Vec<Vec<u8>> = (0..vocab).map(word).collect();
-    let trie = TokTrie::from(&TokRxInfo::new(vocab, first_eos), &words).with_eos_tokens(&eos);
-    let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+/// Compiles in this process, with a compiler that is made when it is first needed.
+#[derive(Default)]
+pub(crate) struct Local(OnceLock<Result<Compiler, String>>);
 
-    let mut factory = ParserFactory::new_simple(&tokens).map_err(reason)?;
-    // The defaults bound a mask to some 20 ms. A lexer state takes up to 2 kB.
-    *factory.quiet().limits_mut() =
-        ParserLimits { max_lexer_states: 50_000, verbose_errors: false, ..ParserLimits::default() };
-    Ok(factory)
-}
-
-fn reason(error: impl ToString) -> String {
-    let error = error.to_string();
-    if error.starts_with("NoExtensionBias") {
-        return "no text can satisfy it".into();
+impl Local {
+    pub fn compile(&self, text: &Text, shape: &Shape, vocab: u32) -> Result<Grammar, String> {
+        let compile = || {
+            let compiler = self.0.get_or_init(|| Compiler::new(&Lexicon::new(text, vocab)));
+            compiler.as_ref()?.compile(&Source::new(text, shape)?)
+        };
+        std::thread::scope(|scope| {
+            // An overflow here would end the program, so there is more to spare.
+            let thread = std::thread::Builder::new().stack_size(3 * Compiler::STACK_BYTES);
+            let thread = thread.name("grammar".into()).spawn_scoped(scope, compile);
+            let outcome = thread.map_err(reason)?.join();
+            outcome.unwrap_or_else(|_| Err("it could not be compiled".into()))
+        })
     }
-    let error = error.split("<backtrace>").next().unwrap_or_default();
-    let words =
-        error.lines().take_while(|line| !line.contains(" | ")).flat_map(str::split_whitespace);
-    let mut reason = words.collect::<Vec<_>>().join(" ");
-    reason.truncate(reason.floor_char_boundary(MAX_REASON));
-    reason
 }
 
 #[cfg(test)]

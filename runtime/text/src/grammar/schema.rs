@@ -1,11 +1,13 @@
-//! Bounds what a schema can cost, where llguidance's own limits do not.
+//! Refuses at once, and by an exact count, the schemas that are known to cost llguidance too much.
 //!
-//! It follows references by recursion and may copy their targets, so a small schema could overflow
-//! the stack or fill memory, and either would end the process.
+//! This is no bound: the limits of the process that compiles are. It spares a schema the wait for
+//! those, and names the cause better.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
+
+use super::pattern;
 
 /// The nesting of the schema and of everything that it refers to, added up. No chain of
 /// references, in whatever order they are followed, can go deeper.
@@ -28,9 +30,29 @@ const MAX_NUMBERS: [(&str, f64); 5] = [
     ("multipleOf", 1e6),
 ];
 
-pub(super) fn check(schema: &Value) -> Result<(), String> {
-    let mut walk = Walk { root: schema, sizes: HashMap::new(), levels: 0 };
+/// The classes as wide as Unicode that patterns may fold, over all of a request's schemas.
+const MAX_FOLDED: u64 = 32;
+
+pub(super) fn check(schemas: &[Value]) -> Result<(), String> {
+    schemas.iter().try_for_each(check_one)?;
+    if schemas.iter().map(folded).sum::<u64>() > MAX_FOLDED * pattern::WIDEST {
+        return Err(format!(
+            "it is over the limit of {MAX_FOLDED} Unicode classes that ignore case"
+        ));
+    }
+    Ok(())
+}
+
+fn folded(node: &Value) -> u64 {
+    let keys = node["patternProperties"].as_object().into_iter().flat_map(|fields| fields.keys());
+    let patterns = keys.map(String::as_str).chain(node["pattern"].as_str());
+    patterns.map(pattern::folded).chain(children(node).map(folded)).sum()
+}
+
+fn check_one(schema: &Value) -> Result<(), String> {
+    let mut walk = Walk { root: schema, sizes: HashMap::new(), targets: Vec::new(), levels: 0 };
     walk.reference("#")?;
+    check_loops(walk.targets)?;
     let is_draft_4 = |node: &Value| node["$schema"].as_str().is_some_and(|it| it.contains("-04"));
     let id = if any(schema, &is_draft_4) { ["$id", "id"] } else { ["$id"; 2] };
     let rebases = |node: &Value| id.iter().any(|key| node[key].is_string());
@@ -44,6 +66,8 @@ struct Walk<'a> {
     root: &'a Value,
     /// Each reference's expanded size; 1 while it is being measured.
     sizes: HashMap<&'a str, usize>,
+    /// What each reference points to, after all that it refers to in turn.
+    targets: Vec<(&'a str, &'a Value)>,
     levels: usize,
 }
 
@@ -62,6 +86,7 @@ impl<'a> Walk<'a> {
         self.sizes.insert(uri, 1);
         let size = self.size(target)?;
         self.sizes.insert(uri, size);
+        self.targets.push((uri, target));
         Ok(size)
     }
 
@@ -76,6 +101,31 @@ impl<'a> Walk<'a> {
         }
         Ok(size)
     }
+}
+
+/// llguidance would find a reference that leads only to itself when a reply had got that far.
+fn check_loops(mut open: Vec<(&str, &Value)>) -> Result<(), String> {
+    let mut sound = HashSet::new();
+    while let Some(&(uri, _)) = open.first() {
+        let before = open.len();
+        open.retain(|&(uri, target)| !(can_begin(target, &sound) && sound.insert(uri)));
+        if open.len() == before {
+            return Err(format!("no text can satisfy `$ref` {uri:.99}: it leads only into a loop"));
+        }
+    }
+    Ok(())
+}
+
+/// Whether a value of this schema has a first character, given the references whose values have.
+fn can_begin(node: &Value, sound: &HashSet<&str>) -> bool {
+    let can = |member| can_begin(member, sound);
+    let one_can = |list: &Value| {
+        children(list).next().is_none() || children(list).any(|it| can_begin(it, sound))
+    };
+    node["$ref"].as_str().is_none_or(|uri| sound.contains(uri))
+        && children(&node["allOf"]).all(can)
+        && one_can(&node["anyOf"])
+        && one_can(&node["oneOf"])
 }
 
 fn check_keywords(node: &Value) -> Result<(), String> {

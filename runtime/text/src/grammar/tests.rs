@@ -48,6 +48,23 @@ fn city() -> Value {
     })
 }
 
+/// `count` objects that begin alike, with the values that `value` gives.
+fn union(count: usize, value: impl Fn(usize) -> Value) -> Value {
+    let object = |n| json!({"type": "object", "properties": {"a": value(n)}, "required": ["a"]});
+    json!({"anyOf": (0..count).map(object).collect::<Value>()})
+}
+
+/// Objects that a tag tells apart, before each goes on to many optional properties.
+fn tagged(count: usize) -> Value {
+    let object = |n| {
+        let tag = ("tag".to_owned(), json!({"const": n}));
+        let rest = (0..40).map(|k| (format!("k{k}"), json!({"$ref": "#"})));
+        let properties: serde_json::Map<_, _> = [tag].into_iter().chain(rest).collect();
+        json!({"type": "object", "properties": properties, "required": ["tag"]})
+    };
+    json!({"anyOf": (0..count).map(object).collect::<Value>()})
+}
+
 fn tools() -> [Tool; 2] {
     let mut weather = tool("weather", city());
     weather.definition["function"]["strict"] = true.into();
@@ -157,9 +174,13 @@ fn recursion_large_bounds_and_the_longest_allowed_chain_compile() {
     let text = Checkpoint::byte_level().load();
     for schema in [
         json!({"type": "array", "items": {"$ref": "#"}}),
+        json!({"anyOf": [{"$ref": "#"}, {"type": "null"}]}),
+        json!({"type": "string", "pattern": "(?i)^".to_owned() + &"[a-z]".repeat(99)}),
         json!({"type": "array", "maxItems": 1_000_000_000}),
         json!({"type": "string", "minLength": 1_000_000_000}),
         chain(600, |next| next),
+        union(400, |n| json!({"const": n})),
+        tagged(60),
         chain(super::schema::MAX_LEVELS / 50 - 2, |next| {
             (0..49).fold(next, |inner, _| json!({"items": inner}))
         }),
@@ -184,11 +205,15 @@ fn a_schema_that_cannot_be_enforced_is_refused_briefly() {
         (json!({"uniqueItems": true, "x-guidance": {"lenient": true}}), "uniqueItems"),
         (json!({"type": 7}), "type"),
         (json!({"$ref": "#"}), "no text can satisfy"),
+        (json!({"items": {"anyOf": [{"$ref": "#/items"}]}}), "only into a loop"),
+        (json!({"pattern": "(?i:a)".to_owned() + &r"[\x00-\x{10FFFF}]".repeat(33)}), "ignore case"),
         (json!({"type": "integer", "minimum": i64::MIN}), "`minimum` is beyond"),
         (json!({"prefixItems": vec![json!({}); 501]}), "more than 500"),
         (json!({"$ref": "#/missing"}), "points to nothing"),
         (json!({"$ref": "urn:elsewhere"}), "points to nothing"),
         (json!({"$ref": "#/$defs/a", "$defs": {"a": {"$id": "urn:a"}}}), "nested `$id`"),
+        (json!({"items": union(4_500, |n| json!({"const": n}))}), "open at once"),
+        (union(70, |m| union(70, |n| json!({"const": 70 * m + n}))), "open at once"),
         (chain(9_999, |next| next), "levels"),
         (chain(60, doubled), "expand"),
     ] {

@@ -13,7 +13,7 @@ use crate::harness::{Client, Fixture, Server};
 use crate::operator::*;
 
 /// A server whose process has this hard limit.
-fn limited(resource: u32, most: u64, arguments: &[&str]) -> Server {
+pub fn limited(resource: u32, most: u64, arguments: &[&str]) -> Server {
     let mut command = Fixture::cpu("llama").serving(arguments);
     let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
     #[allow(unsafe_code)]

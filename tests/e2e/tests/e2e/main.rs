@@ -8,6 +8,7 @@ mod gpu_answers;
 mod gpu_driver;
 #[cfg(feature = "gpu")]
 mod gpu_machine_code;
+mod grammars;
 mod harness;
 mod invariance;
 mod keys;

@@ -86,11 +86,11 @@ impl Conversation {
         let enforced: Vec<&Value> =
             callable.iter().filter(enforced).map(Tool::parameters).collect();
         if self.schema.is_some() || !enforced.is_empty() {
-            let param = if enforced.is_empty() { "response_format" } else { "tools" };
-            tools::check_size(enforced.into_iter().chain(&self.schema), param)?;
-            let shape = Shape { thinking, answer: self.schema.as_ref(), calls };
-            let grammar = model.text.grammar(&shape, model.vocab);
-            job.grammar = Some(grammar.map_err(|error| ApiError::of_text(error, param))?);
+            if !enforced.is_empty() {
+                job.schemas = "tools";
+            }
+            tools::check_size(enforced.into_iter().chain(&self.schema), job.schemas)?;
+            job.constrain(&Shape { thinking, answer: self.schema.as_ref(), calls }, model)?;
         }
         job.checked(model.window)
     }

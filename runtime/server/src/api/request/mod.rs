@@ -10,7 +10,7 @@ mod tools;
 use std::ops::Range;
 use std::sync::Arc;
 
-use plimsoll_text::{Grammar, ReplyParser, Text, Thinking};
+use plimsoll_text::{ReplyParser, Shape, Source, Text, Thinking};
 
 use super::error::ApiError;
 use super::limits;
@@ -96,7 +96,10 @@ pub(super) struct Job {
     /// The reply continues the prompt's text, instead of starting a message.
     pub continues: bool,
     pub options: Options,
-    pub grammar: Option<Grammar>,
+    /// Until it is compiled.
+    pub grammar: Option<Source>,
+    /// The field that held the grammar's schemas, for errors.
+    pub schemas: &'static str,
     /// A fresh parser, to be cloned for each choice.
     pub parser: ReplyParser,
     /// The parser may end a reply before the engine does.
@@ -114,9 +117,16 @@ impl Job {
             continues: true,
             options,
             grammar: None,
+            schemas: "response_format",
             parser: ReplyParser::new(Thinking::No),
             single_call: false,
         }
+    }
+
+    fn constrain(&mut self, shape: &Shape, model: &Model) -> Result<(), ApiError> {
+        let source = model.text.source(shape);
+        self.grammar = Some(source.map_err(|error| ApiError::of_text(error, self.schemas))?);
+        Ok(())
     }
 
     /// Each choice's prompt, its place in the list and the choice's number for that prompt.

@@ -89,9 +89,7 @@ pub(in crate::api) fn workers_ai(
 
 fn constrained(mut job: Job, schema: Option<Value>, model: &Model) -> Result<Job, ApiError> {
     if let Some(schema) = &schema {
-        let grammar =
-            model.text.grammar(&Shape { answer: Some(schema), ..Shape::default() }, model.vocab);
-        job.grammar = Some(grammar.map_err(|error| ApiError::of_text(error, "response_format"))?);
+        job.constrain(&Shape { answer: Some(schema), ..Shape::default() }, model)?;
     }
     Ok(job)
 }

@@ -7,14 +7,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use plimsoll_engine::{Constraint, Event, Finish, Request, Sampling, Submitted};
+use plimsoll_engine::{Event, Failure, Finish, Request, Sampling, Submitted};
 use plimsoll_handoff::Offer;
-use plimsoll_text::{Grammar, Text};
-use serde_json::Value;
+use plimsoll_text::Text;
 
 use super::error::ApiError;
 use super::limits;
 use super::request::{Job, Prompt};
+use crate::grammars::{Compiled, Guide, Verdict};
 use crate::state::{Caller, Outcome, State};
 use choice::Choice;
 use inbox::{Inbox, Pace};
@@ -36,6 +36,9 @@ pub(super) struct Run {
     inbox: Inbox,
     events: VecDeque<(usize, Event)>,
     choices: Vec<Choice>,
+    /// One for each choice, if there is a grammar, and the field that held its schemas.
+    verdicts: Vec<Verdict>,
+    schemas: &'static str,
     /// The choices of each prompt, and the sequences that the engine has not ended.
     n: usize,
     running: usize,
@@ -45,7 +48,12 @@ pub(super) struct Run {
 }
 
 /// Records the job's admission, and hands it to the engine.
-pub(super) async fn start(state: &State, caller: &Caller, job: &Job) -> Result<Run, ApiError> {
+pub(super) async fn start(
+    state: &State,
+    caller: &Caller,
+    job: &Job,
+    grammar: Option<Arc<Compiled>>,
+) -> Result<Run, ApiError> {
     let usage = Usage { prompt: job.prompt_tokens(), ..Usage::default() };
     let recorder = state.record(caller, usage.prompt).await;
     let recorder = recorder.map_err(|error| ApiError::unavailable("unavailable", error))?;
@@ -55,7 +63,13 @@ pub(super) async fn start(state: &State, caller: &Caller, job: &Job) -> Result<R
         false => Pace::Batched,
     };
     let mut inbox = Inbox::new(recorder, pace);
-    let submitted = submit(state, caller, job, job.options.kv_transfer_params.as_ref(), &inbox);
+    let mut verdicts = Vec::new();
+    let guide = |max_tokens| {
+        let (compiled, verdict) = (grammar.as_ref()?, Verdict::default());
+        verdicts.push(verdict.clone());
+        Some(Guide::new(compiled, max_tokens, verdict))
+    };
+    let submitted = submit(state, caller, job, guide, &inbox);
     if submitted.is_err() {
         inbox.finish(Outcome::Rejected, usage);
         inbox.recorded().await;
@@ -73,6 +87,8 @@ pub(super) async fn start(state: &State, caller: &Caller, job: &Job) -> Result<R
         n: job.options.n as usize,
         running: choices.len(),
         choices,
+        verdicts,
+        schemas: job.schemas,
         usage,
         offer,
     })
@@ -83,12 +99,13 @@ fn submit(
     state: &State,
     caller: &Caller,
     job: &Job,
-    kv_transfer_params: Option<&Value>,
+    guide: impl FnMut(u32) -> Option<Guide>,
     inbox: &Inbox,
 ) -> Result<(Submitted, Option<Offer>), ApiError> {
     let fresh_seed = getrandom::u64().map_err(ApiError::internal)?;
     let room = state.engine.window(&caller.tenant) as usize;
-    let (requests, streamed) = (sequences(job, room, fresh_seed), job.options.stream);
+    let (requests, streamed) = (sequences(job, room, fresh_seed, guide), job.options.stream);
+    let kv_transfer_params = job.options.kv_transfer_params.as_ref();
     let admitted = state.split.admit(&state.engine, caller, requests, kv_transfer_params, streamed);
     let (admitted, offer) =
         admitted.map_err(|rejection| ApiError::of_rejection(rejection, job.input))?;
@@ -97,7 +114,12 @@ fn submit(
 
 /// With a seed, each prompt of a list is answered as it would be alone. Without one, equal prompts
 /// draw independently.
-fn sequences(job: &Job, room: usize, fresh_seed: u64) -> Vec<Request> {
+fn sequences(
+    job: &Job,
+    room: usize,
+    fresh_seed: u64,
+    mut guide: impl FnMut(u32) -> Option<Guide>,
+) -> Vec<Request> {
     let options = &job.options;
     let sequence = |(prompt, place, choice): (&Prompt, usize, u32)| Request {
         prompt: prompt.ids.clone(),
@@ -111,21 +133,9 @@ fn sequences(job: &Job, room: usize, fresh_seed: u64) -> Vec<Request> {
         },
         stop_tokens: options.stop_tokens.clone(),
         cache_salt: options.cache_salt.clone(),
-        constraint: job.grammar.clone().map(|grammar| Box::new(Guide(grammar)) as _),
+        constraint: guide(options.max_tokens(prompt, room)).map(|guide| Box::new(guide) as _),
     };
     job.choices().map(sequence).collect()
-}
-
-struct Guide(Grammar);
-
-impl Constraint for Guide {
-    fn mask(&mut self, mask: &mut [u32]) -> Result<(), String> {
-        self.0.mask(mask)
-    }
-
-    fn accept(&mut self, token: u32) -> Result<bool, String> {
-        self.0.accept(token)
-    }
 }
 
 impl Run {
@@ -169,6 +179,13 @@ impl Run {
         std::mem::take(&mut self.choices[index].part)
     }
 
+    fn explain(&self, index: usize, failure: Failure) -> ApiError {
+        match self.verdicts.get(index).and_then(|verdict| verdict.get()) {
+            Some(refusal) => ApiError::of_grammar(refusal.clone(), self.schemas),
+            None => failure.into(),
+        }
+    }
+
     fn apply(&mut self, index: usize, event: Event) -> Result<(), ApiError> {
         let (choice, tokenizer) = (&mut self.choices[index], &self.text.tokenizer);
         match event {
@@ -196,7 +213,7 @@ impl Run {
                     Err(failure) => {
                         let (outcome, error) = match self.inbox.rejection() {
                             Some(why) => (Outcome::Rejected, ApiError::of_rejection(why, "prompt")),
-                            None => (Outcome::Failed, failure.into()),
+                            None => (Outcome::Failed, self.explain(index, failure)),
                         };
                         self.inbox.finish(outcome, self.usage);
                         return Err(error);
