@@ -23,6 +23,8 @@ pub fn table(plan: &Plan) -> String {
             lines.push(String::new());
             lines.extend(device(worker, index, stage));
         }
+        lines.push(String::new());
+        lines.extend(tenants(worker));
     }
     lines.iter().map(|line| format!("{}\n", line.trim_end())).collect()
 }
@@ -98,6 +100,45 @@ fn device(worker: &Worker, index: usize, stage: &Stage) -> Vec<String> {
     ]
 }
 
+/// What tenants can make the worker's host hold, and the part of that which its reserve covers.
+fn hosting(worker: &Worker) -> (Hosting, Bytes) {
+    let is_cpu = worker.target.processor == Processor::Cpu;
+    let reserve = worker.stages.first().filter(|_| is_cpu).map(|stage| stage.budget.reserve);
+    let hosting = Hosting::new(reserve, worker.promise.context, worker.target.batch);
+    let in_process = Bytes(hosting.requests.0 + hosting.workspace.0);
+    (hosting, in_process.min(reserve.unwrap_or_default()))
+}
+
+fn tenants(worker: &Worker) -> Vec<String> {
+    let (hosting, reserved) = hosting(worker);
+    let row = |name: &str, all: &str, one: &str| format!("    {name:<12} {all:>10} {one:>12}");
+    let shared = |name, Bytes(all)| row(name, &size(all), &size(Hosting::ceiling(all)));
+    let (total, connections) = (hosting.total().0, Hosting::CONNECTIONS.into());
+    vec![
+        format!("  {:<14} {:>10} {:>12}", "host, at most", "all", "one tenant"),
+        shared("requests", hosting.requests),
+        row("workspace", &size(hosting.workspace.0), "in turns"),
+        shared("grammars", hosting.grammars),
+        row("total", &size(total), "") + &format!("  {} of it in the reserve", size(reserved.0)),
+        row("connections", &commas(connections), &commas(Hosting::ceiling(connections))),
+    ]
+}
+
+fn tenants_json(worker: &Worker) -> Value {
+    let (hosting, reserved) = hosting(worker);
+    json!({
+        "requests_bytes": hosting.requests.0,
+        "tenant_requests_bytes": Hosting::ceiling(hosting.requests.0),
+        "workspace_bytes": hosting.workspace.0,
+        "grammars_bytes": hosting.grammars.0,
+        "tenant_grammars_bytes": Hosting::ceiling(hosting.grammars.0),
+        "total_bytes": hosting.total().0,
+        "in_reserve_bytes": reserved.0,
+        "connections": Hosting::CONNECTIONS,
+        "tenant_connections": Hosting::ceiling(Hosting::CONNECTIONS.into()),
+    })
+}
+
 /// The same figures as [`table`], in bytes. The KV pool's include the canary and padding pages.
 pub fn json(plan: &Plan) -> String {
     let source =
@@ -157,6 +198,7 @@ fn worker_json(plan: &Plan, worker: &Worker) -> Value {
         "kv_bytes_per_token": sum(worker, |stage| stage.kv_per_token),
         "weights_bytes": sum(worker, |stage| stage.budget.weights),
         "devices": stages.iter().map(device).collect::<Value>(),
+        "host": tenants_json(worker),
     })
 }
 

@@ -7,11 +7,13 @@
 
 mod arithmetic;
 pub mod cpu;
+mod hosting;
 mod proof;
 mod rules;
 mod units;
 
 pub use arithmetic::*;
+pub use hosting::Hosting;
 pub use proof::{Agree, Agreement, Capacity, Device, Devices, Fits, Pool, Window};
 pub use rules::{Budget, Promise, Violation};
 pub use units::{Bytes, Pages, Share, Tokens};

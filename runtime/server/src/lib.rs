@@ -13,6 +13,7 @@ mod logging;
 mod metrics;
 mod model;
 mod recorder;
+mod room;
 mod split;
 mod state;
 mod upkeep;

@@ -178,7 +178,7 @@ fn snapshot(state: &State) -> Registry {
 
     let quarantined = matches!(state.engine.health(), Health::Quarantined(_));
     let audit_failing = state.guards.audit.as_ref().is_some_and(|log| log.is_failing());
-    let sandboxed = state.guards.sandbox.gaps().is_empty();
+    let (sandboxed, memory) = (state.guards.sandbox.gaps().is_empty(), &state.room.memory);
     for (name, help, value) in [
         ("vllm:num_requests_running", "Sequences in the batch", stats.running),
         ("vllm:num_requests_waiting", "Sequences that wait", stats.waiting),
@@ -186,6 +186,8 @@ fn snapshot(state: &State) -> Registry {
         ("plimsoll_kv_pages_used", "Pages that requests hold", stats.used_pages),
         ("plimsoll_kv_pages_cached", "Pages that only the cache holds", stats.cached_pages),
         ("plimsoll_handoffs_held", "Prompts that await a decode worker", stats.held),
+        ("plimsoll_request_memory_bytes", "What requests may hold", memory.total()),
+        ("plimsoll_request_memory_used_bytes", "What they hold", memory.held()),
         ("plimsoll_ready", "1 while /health is 200", state.obstacle().is_none().into()),
         ("plimsoll_quarantined", "1 after an integrity failure", quarantined.into()),
         ("plimsoll_audit_failing", "1 while the audit log is unwritable", audit_failing.into()),

@@ -18,6 +18,7 @@ use crate::grammars::Grammars;
 use crate::metrics::Metrics;
 use crate::model::{Identity, Model};
 pub use crate::recorder::{Outcome, Recorder};
+use crate::room::Room;
 use crate::split::{Split, Tickets};
 
 /// A serving process.
@@ -35,6 +36,7 @@ pub struct State {
     /// In seconds since 1970.
     pub started: u64,
     pub guards: Guards,
+    pub room: Room,
     pub metrics: Arc<Metrics>,
     pub split: Split,
     /// Changes after each attempt to read the keys or other credentials again.
@@ -71,6 +73,7 @@ impl State {
         identity: Identity,
         model_names: Vec<String>,
         guards: Guards,
+        room: Room,
         grammars: Grammars,
     ) -> Self {
         Self {
@@ -85,6 +88,7 @@ impl State {
             weights_digest: identity.weights_digest,
             started: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs()),
             guards,
+            room,
             split: Split::default(),
             reloads: watch::Sender::new(()),
             draining: AtomicBool::new(false),

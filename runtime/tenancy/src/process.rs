@@ -2,6 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+use rustix::net::sockopt;
 
 /// Keeps memory, which holds prompts, out of core dumps and away from the user's other processes.
 pub fn disable_core_dumps() -> bool {
@@ -43,6 +46,32 @@ pub fn has_unsent_bytes(socket: impl AsFd) -> bool {
         libc::ioctl(socket, libc::SIOCOUTQNSD as _, &mut unsent)
     };
     unsent > 0
+}
+
+/// Whether this socket's peer has closed or reset it, even if what it sent has not all been read.
+pub fn has_peer_left(socket: impl AsFd) -> bool {
+    #[cfg(target_os = "linux")]
+    let events = libc::POLLRDHUP;
+    #[cfg(not(target_os = "linux"))]
+    let events = libc::POLLHUP;
+    let mut asked = libc::pollfd { fd: socket.as_fd().as_raw_fd(), events, revents: 0 };
+    // SAFETY: the pointer is to one live `pollfd`.
+    unsafe { libc::poll(&mut asked, 1, 0) > 0 }
+}
+
+/// Has the kernel reset the connections that this socket accepts, once their peer's host has
+/// acknowledged nothing for `patience`, or for a minute if that is more.
+pub fn probe_silent_peers(listener: impl AsFd, patience: Duration) -> std::io::Result<()> {
+    const INTERVAL: Duration = Duration::from_secs(15);
+    sockopt::set_socket_keepalive(&listener, true)?;
+    sockopt::set_tcp_keepidle(&listener, INTERVAL)?;
+    sockopt::set_tcp_keepintvl(&listener, INTERVAL)?;
+    #[cfg(target_os = "linux")]
+    {
+        let milliseconds = patience.max(4 * INTERVAL).as_millis().min(i32::MAX as u128);
+        sockopt::set_tcp_user_timeout(&listener, milliseconds as u32)?;
+    }
+    Ok(())
 }
 
 /// Keeps SIGHUP from ending the process until something listens for it, and makes a write past the

@@ -32,6 +32,27 @@ fn plan_shows_a_deployment_that_does_not_fit_and_what_would() {
 }
 
 #[test]
+fn plan_takes_tenants_memory_from_the_reserve_and_any_reserve_still_fits() {
+    let shell = Shell::new();
+    shell.write("model.plim", &shell.read("models/smollm2/model.plim"));
+    for (reserve, requests, reserved) in [(256, 160, 208), (1_024, 640, 832), (1, 40, 1)] {
+        let worker =
+            format!("device = cpu(memory = 4 GiB)\nkv_pool = 1 windows\nreserve = {reserve} MiB");
+        let settings = format!("model = smollm2\ncontext = 8_192 tokens\nworker {{\n{worker}\n}}");
+        shell.write(
+            "d.plim",
+            &format!("plimsoll 1\nuse \"model.plim\"\ndeployment d {{\n{settings}\n}}"),
+        );
+        let host = &json(&shell.ok("plimsoll plan d.plim --json"))["workers"][0]["host"];
+        let mebibytes = |name: &str| host[format!("{name}_bytes")].as_u64().unwrap() >> 20;
+        let found = ["requests", "tenant_requests", "in_reserve"].map(mebibytes);
+        assert_eq!(found, [requests, requests / 2, reserved]);
+        assert_eq!(mebibytes("total"), requests + mebibytes("workspace") + mebibytes("grammars"));
+        assert!(shell.ok("plimsoll plan d.plim").contains("of it in the reserve"));
+    }
+}
+
+#[test]
 fn a_file_with_several_deployments_needs_a_name() {
     let shell = Shell::new();
     shell.refused("plimsoll plan models/llama/deployment.plim", "`llama-8b` with --deployment");

@@ -4,62 +4,115 @@ use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::Request;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use http_body_util::BodyExt;
 use serde_json::Value;
 
 use super::error::ApiError;
 use super::limits;
 use super::request::Fields;
+use crate::room::Claim;
 
-/// How long the rest of an oversized body is read and thrown away.
+/// How long the rest of a refused body is read and thrown away.
 const DISCARD_TIME: Duration = Duration::from_secs(5);
 
-/// The body, unless it is over `limit` bytes. A declared length is refused before any of it is read.
-pub(super) async fn read(request: Request, limit: usize) -> Result<Vec<u8>, ApiError> {
+/// The body, unless it is over `limit` bytes or `claim` cannot cover it. A declared length is
+/// refused before any of it is read.
+pub(super) async fn read(
+    request: Request,
+    limit: usize,
+    claim: &mut Claim,
+) -> Result<Vec<u8>, ApiError> {
     let awaits_consent = request.headers().contains_key(header::EXPECT);
-    let mut body = request.into_body();
-    if body.size_hint().lower() > limit as u64 {
-        return Err(too_large((!awaits_consent).then_some(body), limit));
+    let (mut body, mut bytes) = (request.into_body(), Vec::new());
+    let declared = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
+    if let Err(error) = make_room(&mut bytes, declared, limit, claim) {
+        if !awaits_consent {
+            discard(body);
+        }
+        return Err(error);
     }
-    let mut bytes = Vec::new();
     while let Some(frame) = body.frame().await {
         let frame = frame.map_err(|error| {
             malformed("incomplete_body", format!("the request's body did not arrive: {error}"))
         })?;
         let data = frame.into_data().unwrap_or_default();
-        if bytes.len() + data.len() > limit {
-            return Err(too_large(Some(body), limit));
+        if let Err(error) = make_room(&mut bytes, data.len(), limit, claim) {
+            discard(body);
+            return Err(error);
         }
         bytes.extend_from_slice(&data);
     }
     Ok(bytes)
 }
 
+fn make_room(
+    bytes: &mut Vec<u8>,
+    more: usize,
+    limit: usize,
+    claim: &mut Claim,
+) -> Result<(), ApiError> {
+    let needed = bytes.len().saturating_add(more);
+    if needed > limit {
+        let message = format!("the request's body is over the limit of {limit} bytes");
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
+    }
+    if needed > bytes.capacity() {
+        let capacity = (2 * bytes.capacity()).clamp(needed, limit);
+        claim.admit(capacity)?;
+        bytes.reserve_exact(capacity - bytes.len());
+    }
+    Ok(())
+}
+
 /// Many clients read no reply until they have sent everything, and would see only a reset if the
 /// connection closed under them.
-fn too_large(arriving: Option<Body>, limit: usize) -> ApiError {
-    if let Some(mut body) = arriving {
-        let discard = async move { while let Some(Ok(_)) = body.frame().await {} };
-        tokio::spawn(tokio::time::timeout(DISCARD_TIME, discard));
-    }
-    let message = format!("the request's body is over the limit of {limit} bytes");
-    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
+fn discard(mut body: Body) {
+    let discard = async move { while let Some(Ok(_)) = body.frame().await {} };
+    tokio::spawn(tokio::time::timeout(DISCARD_TIME, discard));
 }
 
 fn malformed(code: &'static str, message: impl ToString) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, code, message)
 }
 
-/// The fields of a JSON object.
-pub(super) fn parse(bytes: &[u8], window: usize) -> Result<Fields, ApiError> {
+/// The compression that a request says that its body has.
+pub(super) fn coding(headers: &HeaderMap) -> Option<String> {
+    let coding = headers.get(header::CONTENT_ENCODING)?.to_str().ok()?;
+    (!coding.is_empty() && !coding.eq_ignore_ascii_case("identity")).then(|| coding.into())
+}
+
+/// The fields of a JSON object. Plain JSON is read whatever its headers say.
+pub(super) fn parse(
+    bytes: &[u8],
+    coding: Option<String>,
+    window: usize,
+) -> Result<Fields, ApiError> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    let mut budget = JsonBudget::new(window);
-    match budget.parse(bytes) {
-        Ok(Value::Object(fields)) => Ok(Fields::top(fields)),
-        Ok(_) => Err(malformed("invalid_json", "the request's body must be a JSON object")),
-        Err(complaint) => Err(malformed("invalid_json", format!("the request's body {complaint}"))),
-    }
+    let complaint = match JsonBudget::new(window).parse(bytes) {
+        Ok(Value::Object(fields)) => return Ok(Fields::top(fields)),
+        Ok(_) => "must be a JSON object".into(),
+        Err(complaint) => match foreign_encoding(bytes, coding) {
+            Some(found) => format!("must be uncompressed UTF-8, but its encoding is {found}"),
+            None => complaint,
+        },
+    };
+    Err(malformed("invalid_json", format!("the request's body {complaint}")))
+}
+
+fn foreign_encoding(bytes: &[u8], coding: Option<String>) -> Option<String> {
+    let by_its_start = match bytes {
+        [0x1f, 0x8b, ..] => "gzip",
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => "zstd",
+        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => "UTF-32",
+        [b'{', 0, 0, 0, ..] | [0, 0, 0, b'{', ..] => "UTF-32",
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [b'{', 0, ..] | [0, b'{', ..] => "UTF-16",
+        _ => {
+            let offset = str::from_utf8(bytes).err().map(|error| error.valid_up_to());
+            return coding.or(offset.map(|offset| format!("something else at byte {offset}")));
+        }
+    };
+    Some(by_its_start.into())
 }
 
 /// The JSON values that may still be parsed.
@@ -106,6 +159,7 @@ mod tests {
     use futures_util::stream;
 
     use super::*;
+    use crate::room::Ledger;
 
     #[test]
     fn depth_and_size_are_limited_exactly_and_strings_do_not_count() {
@@ -132,8 +186,28 @@ mod tests {
             (undeclared(17), true),
             (undeclared(18), false),
         ] {
-            let outcome = read(Request::new(body), 17).await.map_err(|error| error.status.as_u16());
-            assert_eq!(outcome, if accepted { Ok(vec![b'x'; 17]) } else { Err(413) });
+            let mut claim = Ledger::new(99, false).claim(&"a".into());
+            let outcome = read(Request::new(body), 17, &mut claim).await;
+            let outcome =
+                outcome.map(|bytes| (bytes, claim.amount())).map_err(|it| it.status.as_u16());
+            assert_eq!(outcome, if accepted { Ok((vec![b'x'; 17], 17)) } else { Err(413) });
         }
+    }
+
+    #[test]
+    fn a_body_in_another_encoding_is_refused_by_its_name() {
+        for (bytes, coding, name) in [
+            (&b"\x1f\x8b\x08\0"[..], None, "is gzip"),
+            (b"\x0b\x01\x80{}\x03", Some("br"), "is br"),
+            (b"\xff\xfe{\0}\0", None, "is UTF-16"),
+            (b"\0{\0}", None, "is UTF-16"),
+            (b"\xff\xfe\0\0{\0\0\0}\0\0\0", None, "is UTF-32"),
+            (b"{\"a\": \"\xe9\"}", None, "something else at byte 7"),
+            (b"{]", None, "not valid JSON"),
+        ] {
+            let message = parse(bytes, coding.map(String::from), 1).err().unwrap().message;
+            assert!(message.contains(name), "{message}");
+        }
+        assert!(parse(b"{}", Some("utf-8".into()), 1).is_ok());
     }
 }

@@ -8,6 +8,7 @@ use plimsoll_text::TextError;
 use serde_json::{Value, json};
 
 use crate::grammars::Refusal;
+use crate::room::Shortage;
 
 const OVER_WINDOW: &str = "context_length_exceeded";
 const NO_SUCH_MODEL: &str = "model_not_found";
@@ -163,6 +164,13 @@ impl From<Failure> for ApiError {
             }
             _ => ApiError::internal(failure),
         }
+    }
+}
+
+impl From<Shortage> for ApiError {
+    fn from(shortage: Shortage) -> ApiError {
+        let (status, code, message) = shortage.of_memory();
+        ApiError::new(status, code, message)
     }
 }
 

@@ -7,7 +7,8 @@ use std::path::Path;
 use plimsoll_text::{Options, Text};
 use serde_json::{Value, json};
 
-use super::request::{self, Model};
+use super::request::{self, Job, Model};
+use super::{body, limits};
 
 /// One thread's bytes: those it holds, the most it has held, and all that it has asked for.
 #[derive(Clone, Copy)]
@@ -56,22 +57,67 @@ fn chat(contents: Vec<String>) -> Value {
     json!({"messages": contents.into_iter().map(message).collect::<Value>()})
 }
 
+const SENTENCE: &str = "Write to ada@example.com about the 783 ships. ";
+
+fn text() -> Text {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/llama");
+    let options = Options { chat_template: None, redact: &["email", "phone", "api_key"] };
+    Text::load(&folder, &options).unwrap()
+}
+
+/// The job, and what this thread's heap did in making it.
+fn prepare(body: &Value, model: &Model) -> (Job, Heap) {
+    let (bytes, is_chat) = (body.to_string(), body["prompt"].is_null());
+    let read = if is_chat { request::chat } else { request::completion };
+    HEAP.set(UNUSED);
+    let job = read(body::parse(bytes.as_bytes(), None, model.window).unwrap(), model).unwrap();
+    (job, HEAP.get())
+}
+
+#[test]
+fn no_shape_of_request_takes_more_than_it_is_charged() {
+    let text = text();
+    let model = Model { text: &text, names: &["llama".into()], window: 1 << 20, vocab: 403 };
+    let nested = |wrap: fn(Value) -> Value| vec![(0..40).fold(json!(0), |it, _| wrap(it)); 200];
+    let (lists, objects) = (nested(|it| json!([it])), nested(|it| json!({"": it})));
+    let with_tool = |default| {
+        let mut body = chat(vec!["a".into()]);
+        body["tools"] = json!([{"name": "f", "parameters": {"default": default}}]);
+        body
+    };
+    let biases: serde_json::Map<_, _> = (0..403).map(|id| (id.to_string(), json!(1))).collect();
+    let requests = [
+        json!({"prompt": SENTENCE.repeat(783)}),
+        json!({"prompt": "a.".repeat(16_385)}),
+        json!({"prompt": " ".repeat(32_769)}),
+        json!({"prompt": vec![7; 16_385]}),
+        json!({"prompt": vec!["a"; 256]}),
+        json!({"prompt": "a", "stop": vec!["b".repeat(1_024); 64], "logit_bias": biases}),
+        json!({"prompt": "a", "kv_transfer_params": lists}),
+        json!({"prompt": "a", "kv_transfer_params": objects}),
+        chat(vec!["a.".repeat(16_385)]),
+        chat(vec![String::new(); 783]),
+        with_tool(&lists),
+        with_tool(&objects),
+    ];
+    for (index, request) in requests.iter().enumerate() {
+        // The first fills the tokenizer's own caches.
+        prepare(request, &model);
+        let (job, Heap { held, peak, .. }) = prepare(request, &model);
+        let (charged, bytes) = (job.held_bytes(&model), request.to_string().len());
+        println!("request {index}: {bytes} bytes, peak {peak}, held {held}, charged {charged}");
+        assert!(held <= charged as isize, "request {index}");
+        assert!(peak <= limits::preparation_bytes(bytes) as isize, "request {index}");
+    }
+}
+
 #[test]
 fn sixteen_times_the_request_takes_about_sixteen_times_the_memory() {
     // A power of two, so that lists which double their room are equally full at both sizes.
     const TIMES: usize = 16;
-    const SENTENCE: &str = "Write to ada@example.com about the 783 ships. ";
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/llama");
-    let options = Options { chat_template: None, redact: &["email", "phone", "api_key"] };
-    let text = Text::load(&folder, &options).unwrap();
+    let text = text();
     let model = Model { text: &text, names: &["llama".into()], window: 1 << 20, vocab: 403 };
-    let cost = |body: Value| {
-        let (bytes, is_chat) = (body.to_string(), body["prompt"].is_null());
-        let read = if is_chat { request::chat } else { request::completion };
-        HEAP.set(UNUSED);
-        read(super::body::parse(bytes.as_bytes(), model.window).unwrap(), &model).unwrap();
-        HEAP.get()
-    };
+    let cost = |body: Value| prepare(&body, &model).1;
 
     let requests: [fn(usize) -> Value; 6] = [
         |times| json!({"prompt": SENTENCE.repeat(50 * times)}),

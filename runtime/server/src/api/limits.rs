@@ -31,3 +31,8 @@ pub fn json_values(window: usize) -> usize {
 pub fn reply_entries(window: usize) -> usize {
     (1 << 20).max((plimsoll_engine::step::MAX_TOP + 1) * window)
 }
+
+/// What parsing, rendering and tokenizing a body of this size may take, however it is shaped.
+pub fn preparation_bytes(body_bytes: usize) -> usize {
+    512 * (1_024 + body_bytes)
+}

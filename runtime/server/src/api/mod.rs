@@ -27,7 +27,6 @@ use axum::{Extension, Router};
 
 use crate::state::{Caller, State};
 use error::ApiError;
-use prepare::Preparer;
 use request::{Fields, Job, Model};
 
 pub use error::refusal;
@@ -47,7 +46,6 @@ pub fn routes() -> Router<Arc<State>> {
         .route("/detokenize", post(tokens::detokenize))
         .nest(ACCOUNT, openai.route("/v1/models", get(models::list)))
         .route(&format!("{ACCOUNT}/run/{{*model}}"), post(workers_ai))
-        .layer(Extension(Arc::new(Preparer::default())))
 }
 
 /// The routes that anyone may read. They say nothing about any tenant.
@@ -89,14 +87,15 @@ async fn generate(
     read: impl FnOnce(Fields, &Model) -> Result<Job, ApiError> + Send + 'static,
 ) -> Result<Response, ApiError> {
     let begin = async {
-        let (job, grammar) = prepare::job(state, caller, request, read).await?;
-        let mut run = run::start(state, caller, &job, grammar).await?;
+        let (job, grammar, claim) = prepare::job(state, caller, request, read).await?;
+        let claim = Arc::new(claim);
+        let mut run = run::start(state, caller, &job, grammar, claim.clone()).await?;
         // Nothing is sent before the engine's first word, so a refusal always has its own status.
         run.ready().await;
-        Ok((job, run))
+        Ok((job, claim, run))
     };
-    let (job, run) = unless_revoked(state, caller, begin).await?;
-    wire::respond(state, caller, job, run).await
+    let (job, claim, run) = unless_revoked(state, caller, begin).await?;
+    wire::respond(state, caller, job, claim, run).await
 }
 
 /// Drops `wait`, and so cancels what it waits for, if the caller's key is revoked meanwhile.

@@ -17,7 +17,7 @@ pub(super) async fn tokenize(
     Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Result<Response, ApiError> {
-    let work = prepare::from_body(&state, &caller, request, encode);
+    let work = prepare::reply(&state, &caller, request, encode);
     unless_revoked(&state, &caller, work).await.map(wire::json_response)
 }
 
@@ -26,7 +26,7 @@ pub(super) async fn detokenize(
     Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Result<Response, ApiError> {
-    let work = prepare::from_body(&state, &caller, request, decode);
+    let work = prepare::reply(&state, &caller, request, decode);
     unless_revoked(&state, &caller, work).await.map(wire::json_response)
 }
 

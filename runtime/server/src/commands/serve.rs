@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
+use plimsoll_capacity::{Bytes, Hosting};
 use plimsoll_engine::Settings;
 use plimsoll_tenancy::audit::{AuditLog, OnError, Opened};
 use plimsoll_tenancy::keys::Keys;
@@ -23,6 +24,7 @@ use crate::grammars::{self, Grammars, Nursery};
 use crate::http::{Limits, Listener};
 use crate::logging;
 use crate::model::{LoadOptions, cores};
+use crate::room::Room;
 use crate::state::{Guards, State};
 use crate::upkeep::{self, Followed};
 
@@ -77,9 +79,12 @@ pub struct Args {
     /// How long a request may wait to start
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = positive_time, help_heading = "Limits")]
     queue_timeout: Duration,
-    /// The connections that may be open
-    #[arg(long, value_name = "N", default_value_t = 4_096, value_parser = value_parser!(u32).range(1..), help_heading = "Limits")]
+    /// The connections that may carry requests, of which a tenant may have half
+    #[arg(long, value_name = "N", default_value_t = Hosting::CONNECTIONS, value_parser = value_parser!(u32).range(1..), help_heading = "Limits")]
     max_connections: u32,
+    /// The memory of connections, requests and unread replies, of which a tenant may have half [default: the plan's]
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(8..), help_heading = "Limits")]
+    request_memory: Option<u32>,
     /// The memory of all grammars, of which a tenant may have half [default: 1024, or 8 for each sequence of a step]
     #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(grammars::LEAST_MEBIBYTES..), help_heading = "Limits")]
     grammar_memory: Option<u32>,
@@ -153,6 +158,13 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     let shares = Shares::take(args.max_connections, split.is_some(), wanted.workers)?;
     let limits = grammars::Limits { workers: shares.grammars, ..wanted };
     let grammars = Grammars::new(nursery, &model.text.lexicon(info.vocab), limits);
+    let (context, reserve) = (info.capacity.context(), info.capacity.devices()[0].reserve);
+    let mut hosting =
+        Hosting::new((!cuda).then_some(reserve), context, info.limits.sequences as u32);
+    if let Some(mebibytes) = args.request_memory {
+        hosting.requests = Bytes(u64::from(mebibytes) << 20);
+    }
+    let room = Room::new(hosting, context.0 as usize, shares.connections, keys.is_some());
     let sandbox = args.enter(&sandbox, prepared)?;
     logging::hide_panic_messages();
 
@@ -160,7 +172,7 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     let audit = audit.transpose()?;
     let guards = Guards { keys, audit: audit.clone(), sandbox };
     let mut state =
-        State::new(deployment, model, identity, args.names(deployment), guards, grammars);
+        State::new(deployment, model, identity, args.names(deployment), guards, room, grammars);
     tracing::info!(
         model = state.model_names[0],
         context = state.capacity.context().0,

@@ -22,6 +22,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
+use plimsoll_capacity::{Hosting, Tokens};
 use plimsoll_tenancy::worker;
 use plimsoll_text::{Compiler, Lexicon, Source};
 use tokio::sync::Mutex;
@@ -56,7 +57,8 @@ pub struct Limits {
 impl Limits {
     /// `sequences` is the most that a step takes.
     pub fn new(mebibytes: Option<u32>, sequences: usize, wait: Duration) -> Limits {
-        let mebibytes = mebibytes.unwrap_or((8 * sequences).max(1_024) as u32);
+        let planned = Hosting::new(None, Tokens(0), sequences as u32).grammars;
+        let mebibytes = mebibytes.unwrap_or((planned.0 >> 20) as u32);
         // No worker is smaller than half a mebibyte.
         let (memory, workers) = (u64::from(mebibytes) << 20, mebibytes.saturating_mul(2));
         let turns = (crate::model::cores() / 2).clamp(1, 8);

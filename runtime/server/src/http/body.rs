@@ -14,6 +14,8 @@ use hyper::body::{Frame, Incoming, SizeHint};
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::time::{Sleep, sleep, timeout};
 
+use super::seats::Occupied;
+
 /// How long the body of a refused request is read and thrown away.
 const DISCARD_TIME: Duration = Duration::from_secs(1);
 
@@ -36,7 +38,7 @@ impl Drop for Counted {
 /// A response's extension. Its connection keeps it until the last byte has left or been abandoned.
 #[derive(Clone)]
 pub(super) struct InFlight {
-    pub _counted: Arc<Counted>,
+    pub _held: Arc<(Counted, Option<Occupied>)>,
 }
 
 /// Many clients read no reply until they have sent everything, and would see only a reset if the

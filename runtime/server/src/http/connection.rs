@@ -3,6 +3,8 @@
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use axum::Router;
@@ -20,15 +22,19 @@ use tokio::time::{sleep, timeout};
 use super::Limits;
 use super::body::Timed;
 use super::progress::{Awaited, Observed, Paced, Progress, Socket};
+use super::seats::Seat;
 
 /// The most that a request's line and headers may take. More gets 431.
 const MAX_HEAD_BYTES: usize = 64 << 10;
 /// How often the clocks are read.
 const TICK: Duration = Duration::from_secs(1);
+/// How often a client's leaving is looked for, while bytes that it sent ahead hide that.
+const QUICK_TICK: Duration = Duration::from_millis(50);
 const TIMED_OUT: &[u8] =
     b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
 
-/// Marks the requests of a connection that is over the limit. It may still read the open routes.
+/// Without keys, even a silent connection is the one tenant's. This marks the requests of one that
+/// is over the limit. It may still read the open routes.
 #[derive(Clone, Copy)]
 pub(super) struct Surplus;
 
@@ -42,12 +48,13 @@ pub(super) struct Site {
 }
 
 impl Site {
-    pub async fn serve(&self, stream: impl Socket, surplus: bool) {
+    pub async fn serve(&self, stream: impl Socket, seat: &Arc<Seat>, surplus: bool) {
         let progress = Progress::new();
         let router = TowerToHyperService::new(self.router.clone());
         let service = service_fn(|request: Request<Incoming>| {
             let mut responding = progress.respond();
             let mut request = request.map(|body| Timed::new(body, self.limits.idle));
+            request.extensions_mut().insert(seat.clone());
             if surplus {
                 request.extensions_mut().insert(Surplus);
             }
@@ -58,28 +65,35 @@ impl Site {
                 Ok::<_, Infallible>(response.map(|body| Paced { body, responding }))
             })
         });
-        let stream = TokioIo::new(Observed { stream, progress: progress.clone() });
+        let stream = Observed { stream, progress: progress.clone(), seat: seat.clone() };
         let mut connection = http1::Builder::new()
             .header_read_timeout(None)
             .max_buf_size(MAX_HEAD_BYTES)
+            .max_header_size(MAX_HEAD_BYTES)
             .keep_alive(!surplus)
-            .serve_connection(stream, service);
+            .serve_connection(TokioIo::new(stream), service);
 
         let (mut closing, mut is_closing) = (self.closing.clone(), false);
         let late = loop {
+            let was_ahead = progress.clocks().is_ahead;
             let turn = poll_fn(|context| {
                 progress.begin_turn();
-                Pin::new(&mut connection).poll(context)
+                match Pin::new(&mut connection).poll(context) {
+                    Poll::Ready(_) => Poll::Ready(true),
+                    Poll::Pending if progress.clocks().is_ahead && !was_ahead => Poll::Ready(false),
+                    Poll::Pending => Poll::Pending,
+                }
             });
+            let tick = if was_ahead { QUICK_TICK } else { TICK };
             tokio::select! {
                 // Bytes that came while this thread was busy count before the clocks are read.
                 biased;
-                _ = turn => break None,
+                is_over = turn => if is_over { break None },
                 _ = closing.changed(), if !is_closing => {
                     is_closing = true;
                     Pin::new(&mut connection).graceful_shutdown();
                 }
-                () = sleep(TICK) => if let Some(late) = self.overdue(&progress) { break Some(late) },
+                () = sleep(tick) => if let Some(late) = self.overdue(&progress) { break Some(late) },
             }
         };
         let mut stream = connection.into_parts().io.into_inner();

@@ -13,11 +13,11 @@ use plimsoll_tenancy::keys::{Digest, Key};
 use super::body::{Counted, InFlight};
 use super::connection::Surplus;
 use super::open;
+use super::seats::{Occupied, Seat};
+use crate::room::{Refusal, Shortage};
 use crate::state::{Caller, State};
 
 const REQUEST_ID: &str = "x-request-id";
-
-type Refusal = (StatusCode, &'static str, &'static str);
 
 pub(super) async fn pass(
     Shared(state): Shared<Arc<State>>,
@@ -44,14 +44,17 @@ pub(super) async fn pass(
     let key = authenticate(&state, request.headers());
     let tenant = key.as_ref().ok().map(|(key, _)| key.tenant.name.clone());
     let tickets = tenant.as_ref().and_then(|tenant| state.split.watch(tenant, &mut request));
-    let mut response = match key.and_then(|key| has_room(&state, &request).map(|()| key)) {
-        Ok((Key { tenant, id: key_id }, secret)) => {
+    let seated = key.and_then(|key| Ok((seat(&state, &request, &key.0.tenant)?, key)));
+    let mut occupied = None;
+    let mut response = match seated {
+        Ok((seat, (Key { tenant, id: key_id }, secret))) => {
+            occupied = Some(seat);
             let request_id = request_id.clone();
             let caller = Caller { tenant, key_id, secret, request_id, arrived, tickets };
             request.extensions_mut().insert(caller);
             next.run(request).await
         }
-        Err((status, code, message)) => super::refuse(request, status, code, message).await,
+        Err((status, code, message)) => super::refuse(request, status, code, &message).await,
     };
 
     let status = response.status().as_u16();
@@ -63,7 +66,7 @@ pub(super) async fn pass(
         tracing::debug!(request_id, tenant, route, status, "responded");
     }
     response.headers_mut().insert(REQUEST_ID, request_id.parse().expect("hex is a header value"));
-    response.extensions_mut().insert(InFlight { _counted: Arc::new(in_flight) });
+    response.extensions_mut().insert(InFlight { _held: Arc::new((in_flight, occupied)) });
     response
 }
 
@@ -71,10 +74,12 @@ fn authenticate(state: &State, headers: &HeaderMap) -> Result<(Key, Option<Diges
     let Some(keys) = &state.guards.keys else {
         return Ok((Key { tenant: Tenant::named("anonymous"), id: "none".into() }, None));
     };
-    let refusal = |message| (StatusCode::UNAUTHORIZED, "invalid_api_key", message);
-    let secret = bearer(headers).ok_or(refusal("send one key, as `Authorization: Bearer KEY`"))?;
+    let refusal = |message: &str| (StatusCode::UNAUTHORIZED, "invalid_api_key", message.into());
+    let secret =
+        bearer(headers).ok_or_else(|| refusal("send one key, as `Authorization: Bearer KEY`"))?;
     let secret = Digest::of(secret);
-    let key = keys.current().find(&secret).cloned().ok_or(refusal("the API key is not valid"))?;
+    let key =
+        keys.current().find(&secret).cloned().ok_or_else(|| refusal("the API key is not valid"))?;
     Ok((key, Some(secret)))
 }
 
@@ -92,14 +97,15 @@ fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
     scheme.eq_ignore_ascii_case(b"bearer ").then(|| secret.trim_ascii())
 }
 
-fn has_room(state: &State, request: &Request) -> Result<(), Refusal> {
+fn seat(state: &State, request: &Request, tenant: &Tenant) -> Result<Occupied, Refusal> {
+    let extensions = request.extensions();
     if state.is_draining() {
-        Err((StatusCode::SERVICE_UNAVAILABLE, "unavailable", "the server is stopping"))
-    } else if request.extensions().get::<Surplus>().is_some() {
-        let message = "the server has its limit of connections";
-        Err((StatusCode::TOO_MANY_REQUESTS, "too_many_connections", message))
+        Err((StatusCode::SERVICE_UNAVAILABLE, "unavailable", "the server is stopping".into()))
+    } else if extensions.get::<Surplus>().is_some() {
+        Err(Shortage::Tenant(state.room.connections.total()).of_connections())
     } else {
-        Ok(())
+        let seat = extensions.get::<Arc<Seat>>().expect("a connection gives its requests its seat");
+        seat.occupy(&state.room, &tenant.name)
     }
 }
 

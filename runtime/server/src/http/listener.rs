@@ -5,28 +5,34 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use plimsoll_tenancy::Watched;
+use plimsoll_tenancy::{Watched, process};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 
 use super::body::Counted;
 use super::connection::Site;
+use super::seats::Lobby;
 use crate::state::State;
 
 const BACKLOG: u32 = 4_096;
 /// How long the last errors, and the last words to prefill workers, may take after a drain.
 const FAREWELL: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(20);
+/// A connection's task and buffers, and what TLS adds to them.
+const CONNECTION_BYTES: usize = 20 << 10;
+const TLS_BYTES: usize = 44 << 10;
+/// What TLS may hold of a reply that the client has not read.
+const TLS_UNSENT_BYTES: usize = 16 << 10;
 
 /// What clients may take.
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub connections: u32,
-    /// Connections over that limit that may still read the open routes.
+    /// Places beyond that limit, so that a newcomer can always show a key or read the open routes.
     pub surplus: u32,
     /// For a TLS handshake, and for a request's line and headers.
     pub header: Duration,
@@ -62,6 +68,9 @@ impl Listener {
             tokio::select! { _ = signals.0.recv() => {}, _ = signals.1.recv() => {} }
         };
         let address = socket.local_addr()?;
+        if let Err(error) = process::probe_silent_peers(&socket, limits.idle) {
+            tracing::warn!(%error, "clients whose hosts vanish will be noticed late");
+        }
         let listener =
             socket.listen(BACKLOG).with_context(|| format!("cannot listen on {address}"))?;
         let scheme = if tls.is_some() { "https" } else { "http" };
@@ -70,7 +79,7 @@ impl Listener {
         let (close, closing) = watch::channel(());
         let connections = state.metrics.connections.clone();
         let site = Site { router: super::router(state.clone()), limits, connections, closing };
-        let accepting = tokio::spawn(accept(listener, tls, Arc::new(site)));
+        let accepting = tokio::spawn(accept(listener, tls, Arc::new(site), state.clone()));
 
         stop_signal().await;
         state.drain();
@@ -99,8 +108,16 @@ async fn until(condition: impl Fn() -> bool) {
     }
 }
 
-async fn accept(listener: TcpListener, tls: Option<Arc<Watched<ServerConfig>>>, site: Arc<Site>) {
-    let limit = i64::from(site.limits.connections);
+async fn accept(
+    listener: TcpListener,
+    tls: Option<Arc<Watched<ServerConfig>>>,
+    site: Arc<Site>,
+    state: Arc<State>,
+) {
+    let Limits { connections, surplus, header, .. } = site.limits;
+    let sockets = Arc::new(Semaphore::new(connections as usize + surplus as usize));
+    let lobby = Lobby::new(&state.room, surplus);
+    let bytes = CONNECTION_BYTES + if tls.is_some() { TLS_BYTES } else { 0 };
     loop {
         let stream = match listener.accept().await {
             Ok((stream, _)) => stream,
@@ -110,21 +127,37 @@ async fn accept(listener: TcpListener, tls: Option<Arc<Watched<ServerConfig>>>, 
                 continue;
             }
         };
-        let others = site.connections.get();
-        if others >= limit + i64::from(site.limits.surplus) {
-            continue;
+        // Tenants cannot have the surplus, so the lobby has a socket to give up.
+        if sockets.available_permits() == 0 {
+            lobby.evict();
         }
+        let socket = sockets.clone().acquire_owned().await;
         _ = stream.set_nodelay(true);
-        let (counted, surplus) = (Counted::new(&site.connections), others >= limit);
+        let is_surplus =
+            state.guards.keys.is_none() && site.connections.get() >= connections.into();
+        let (counted, seat) = (Counted::new(&site.connections), lobby.seat(bytes));
         let (site, tls) = (site.clone(), tls.as_ref().map(|tls| TlsAcceptor::from(tls.current())));
         tokio::spawn(async move {
-            let _counted = counted;
-            let Some(tls) = tls else { return site.serve(stream, surplus).await };
-            match timeout(site.limits.header, tls.accept(stream)).await {
-                Ok(Ok(stream)) => site.serve(stream, surplus).await,
-                // The error can quote what the client sent.
-                _ => tracing::debug!("a TLS handshake failed"),
+            let _held = (counted, socket);
+            let serve = async {
+                let Some(tls) = tls else {
+                    return Box::pin(site.serve(stream, &seat, is_surplus)).await;
+                };
+                let accept =
+                    tls.accept_with(stream, |it| it.set_buffer_limit(Some(TLS_UNSENT_BYTES)));
+                match timeout(header, accept).await {
+                    Ok(Ok(stream)) => Box::pin(site.serve(stream, &seat, is_surplus)).await,
+                    // The error can quote what the client sent.
+                    _ => tracing::debug!("a TLS handshake failed"),
+                }
+            };
+            tokio::select! {
+                biased;
+                () = seat.evicted() => tracing::debug!("a connection was closed to make room"),
+                () = serve => {}
             }
         });
+        // It is read before a flood behind it can push it out.
+        tokio::task::yield_now().await;
     }
 }

@@ -6,6 +6,7 @@ mod gate;
 mod listener;
 mod open;
 mod progress;
+mod seats;
 
 use std::sync::Arc;
 

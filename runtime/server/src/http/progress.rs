@@ -14,9 +14,12 @@ use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
 use super::body::InFlight;
+use super::seats::Seat;
 
 /// What a response may produce before the other connections get the thread.
 const TURN_BYTES: usize = 16 << 10;
+/// Hyper doubles its buffer whenever a read fills it, so reads stay under its first size.
+const READ_BYTES: usize = 8_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Awaited {
@@ -32,6 +35,11 @@ pub(super) struct Clocks {
     pub since: Instant,
     /// Since when the socket has had no room for what is to be sent.
     pub unread_since: Option<Instant>,
+    /// Whether bytes are waiting in the socket while a response is under way.
+    pub is_ahead: bool,
+    /// Of the request's head so far, and of the longest, for which the buffer has grown.
+    head_bytes: usize,
+    longest_head: usize,
     /// What responses have produced since the task last woke.
     turn_bytes: usize,
     /// Of a response that has ended, until its last byte has left this host.
@@ -53,6 +61,9 @@ impl Progress {
             awaited: Awaited::FirstRequest,
             since: Instant::now(),
             unread_since: None,
+            is_ahead: false,
+            head_bytes: 0,
+            longest_head: READ_BYTES,
             turn_bytes: 0,
             leaving: None,
         };
@@ -72,11 +83,19 @@ impl Progress {
         Responding { progress: self.clone(), in_flight: None }
     }
 
-    fn received(&self) {
+    /// Gives the bytes by which this head is now longer than any before it.
+    fn received(&self, bytes: usize) -> usize {
         let mut clocks = self.clocks();
         if matches!(clocks.awaited, Awaited::FirstRequest | Awaited::NextRequest) {
             (clocks.awaited, clocks.since) = (Awaited::RestOfHead, Instant::now());
+            clocks.head_bytes = 0;
         }
+        if clocks.awaited == Awaited::RestOfHead {
+            clocks.head_bytes += bytes;
+        }
+        let growth = clocks.head_bytes.saturating_sub(clocks.longest_head);
+        clocks.longest_head += growth;
+        growth
     }
 
     fn sending<T>(&self, poll: Poll<T>) -> Poll<T> {
@@ -119,9 +138,20 @@ impl Socket for TlsStream<TcpStream> {
 pub(super) struct Observed<S> {
     pub stream: S,
     pub progress: Progress,
+    pub seat: Arc<Seat>,
 }
 
 impl<S: Socket> Observed<S> {
+    /// Whether the client has gone while its response is under way. Hyper stops reading, and so
+    /// would miss that, once anything has followed the request or while its body is not wanted.
+    fn is_deserted(&self, cx: &mut Context<'_>) -> bool {
+        let (mut clocks, tcp) = (self.progress.clocks(), self.stream.tcp());
+        let is_responding = clocks.awaited == Awaited::Reader;
+        clocks.is_ahead =
+            is_responding && tcp.poll_peek(cx, &mut ReadBuf::new(&mut [0])).is_ready();
+        clocks.is_ahead && process::has_peer_left(tcp)
+    }
+
     /// Whether the last response has left this host, or never will. Ask only after a flush.
     pub fn has_sent_all(&self) -> bool {
         let (mut clocks, tcp) = (self.progress.clocks(), self.stream.tcp());
@@ -136,8 +166,16 @@ impl<S: Socket> AsyncRead for Observed<S> {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
-        self.progress.received();
+        let mut part =
+            ReadBuf::new(buffer.initialize_unfilled_to(READ_BYTES.min(buffer.remaining())));
+        ready!(Pin::new(&mut self.stream).poll_read(cx, &mut part))?;
+        let bytes = part.filled().len();
+        buffer.advance(bytes);
+        match self.progress.received(bytes) {
+            0 => {}
+            // The buffer doubles as it grows.
+            growth => self.seat.grow(2 * growth),
+        }
         Poll::Ready(Ok(()))
     }
 }
@@ -169,6 +207,9 @@ impl<S: Socket> AsyncWrite for Observed<S> {
         // Hyper flushes at every turn in which its own buffer is empty.
         if poll.is_ready() {
             self.has_sent_all();
+            if self.is_deserted(cx) {
+                return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
+            }
         }
         self.progress.sending(poll)
     }

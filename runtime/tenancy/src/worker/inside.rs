@@ -76,7 +76,7 @@ impl Link {
         adopt(socket);
         // What it would print could quote a request.
         let nowhere = File::options().write(true).open("/dev/null")?;
-        let open = fs::read_dir("/dev/fd")?.flatten();
+        let open = fs::read_dir("/proc/self/fd")?.flatten();
         let open: Vec<c_int> =
             open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
         // SAFETY: whatever owns these descriptors is never used or dropped in this process. The

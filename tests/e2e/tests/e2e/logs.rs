@@ -148,7 +148,7 @@ fn connections_never_take_the_descriptors_that_the_audit_log_and_the_keys_need()
     let server = limited(libc::RLIMIT_NOFILE as _, 100, &flags);
     assert!(server.log().contains("lowers --max-connections"));
     let mut idle: Vec<TcpStream> = (0..120).map(|_| raw(&server, "")).collect();
-    assert_eq!(rest(idle.pop().unwrap()), "");
+    assert_eq!(rest(idle.remove(0)), "");
 
     fs::rename(&audit, dir.path("log/audit.1")).unwrap();
     dir.replace("keys/keys", "ann two\n");

@@ -1,5 +1,6 @@
 //! Tests of real server binaries, over HTTP on loopback. They are one binary, to link once.
 
+mod connections;
 mod cpu_backend;
 mod faults;
 #[cfg(feature = "gpu")]
@@ -16,6 +17,7 @@ mod logs;
 mod operations;
 mod operator;
 mod parity;
+mod room;
 mod soak;
 mod split;
 mod start_up;

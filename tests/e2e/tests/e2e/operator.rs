@@ -116,3 +116,29 @@ pub fn request(key: &str, body: impl ToString) -> String {
         "POST /v1/completions HTTP/1.1\r\nhost: test\r\nconnection: close\r\n{headers}\r\n\r\n{body}"
     )
 }
+
+/// A request with any headers, after which the connection stays open.
+pub fn post(path: &str, key: &str, headers: &str, body: impl ToString) -> String {
+    let body = body.to_string();
+    let headers = format!("authorization: Bearer {key}\r\n{headers}content-length: {}", body.len());
+    format!("POST {path} HTTP/1.1\r\nhost: test\r\n{headers}\r\n\r\n{body}")
+}
+
+/// Reads the next response's line and headers, and none of its body.
+pub fn head(stream: &mut TcpStream) -> String {
+    let mut head = String::new();
+    while !head.ends_with("\r\n\r\n") {
+        let mut byte = [0];
+        stream.read_exact(&mut byte).unwrap();
+        head.push(byte[0].into());
+    }
+    head
+}
+
+/// Reads the body that follows `head`.
+pub fn body_after(head: &str, stream: &mut TcpStream) -> Value {
+    let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")).expect(head);
+    let mut body = vec![0; length.parse().unwrap()];
+    stream.read_exact(&mut body).unwrap();
+    serde_json::from_slice(&body).unwrap()
+}

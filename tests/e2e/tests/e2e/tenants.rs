@@ -1,8 +1,6 @@
 //! Tenants' limits, certificates, the audit log and the sandbox, on a running server.
 
 use std::fs;
-use std::io::{ErrorKind, Read};
-use std::net::TcpStream;
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -120,32 +118,6 @@ fn a_request_that_cannot_start_and_may_not_wait_gets_its_limits_status() {
         });
     }
     assert!(!fs::read_to_string(audit).unwrap().contains("failed"));
-}
-
-#[test]
-fn a_tenants_bodies_wait_unread_beyond_its_room_and_hold_up_no_other_tenant() {
-    let dir = Folder::new();
-    let server = Fixture::cpu("llama").serve(&["--keys", &dir.replace("keys", KEYS)]);
-    let largest = (2 << 20) + 32 * 1_024;
-    let announce = || {
-        let head = "POST /tokenize HTTP/1.1\r\nhost: test\r\nauthorization: Bearer ann-secret";
-        raw(&server, format!("{head}\r\nexpect: 100-continue\r\ncontent-length: {largest}\r\n\r\n"))
-    };
-    let invited = |mut stream: TcpStream| {
-        let mut reply = [0; 12];
-        stream.read_exact(&mut reply).unwrap();
-        assert_eq!(&reply, b"HTTP/1.1 100");
-        stream
-    };
-    let mut arriving: Vec<_> = (0..32).map(|_| invited(announce())).collect();
-    let waiting = announce();
-    eventually("it arrived", || metric(&server, "plimsoll_http_in_flight", "") == 33.0);
-    assert_eq!(status(&server, "bo-secret"), 200);
-    waiting.set_nonblocking(true).unwrap();
-    assert_eq!(waiting.peek(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
-    waiting.set_nonblocking(false).unwrap();
-    arriving.pop();
-    invited(waiting);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use plimsoll_text::{Calls, Chat, Message, ReplyParser, Role, Shape, Tool};
 use serde_json::{Map, Value};
 
+use super::held::json_bytes;
 use super::tools::{self, Offer};
 use super::{Dialect, Fields, Job, Model, Options, Prompt, messages};
 use crate::api::error::ApiError;
@@ -80,6 +81,7 @@ impl Conversation {
             job.parser =
                 job.parser.with_tools(model.text.tool_format(), callable.clone(), parallel);
             job.single_call = !parallel;
+            job.tool_bytes = callable.iter().map(|tool| json_bytes(&tool.definition)).sum();
         }
 
         let enforced = |tool: &&Tool| calls.is_some_and(|calls| calls.required) || tool.is_strict();

@@ -2,6 +2,7 @@
 
 mod conversation;
 mod fields;
+mod held;
 mod messages;
 mod options;
 mod routes;
@@ -102,6 +103,8 @@ pub(super) struct Job {
     pub schemas: &'static str,
     /// A fresh parser, to be cloned for each choice.
     pub parser: ReplyParser,
+    /// What the tools in that parser take.
+    tool_bytes: usize,
     /// The parser may end a reply before the engine does.
     pub single_call: bool,
 }
@@ -119,6 +122,7 @@ impl Job {
             grammar: None,
             schemas: "response_format",
             parser: ReplyParser::new(Thinking::No),
+            tool_bytes: 0,
             single_call: false,
         }
     }

@@ -32,6 +32,7 @@ pub(in crate::api) struct Options {
     pub sampling: Sampling,
     pub seed: Option<u64>,
     pub stops: Stops,
+    pub stop_bytes: usize,
     pub stop_tokens: Vec<u32>,
     pub cache_salt: Option<String>,
     /// A gateway's prefill-to-decode hand-off, as it arrived.
@@ -79,7 +80,8 @@ impl Options {
             min_tokens: fields.take("min_tokens")?.unwrap_or(0),
             sampling: sampling(fields, model, conventions)?,
             seed: fields.within("seed", seeds)?.map(|seed| seed as u64),
-            stops,
+            stops: Stops::new(&stops),
+            stop_bytes: stops.iter().map(String::len).sum(),
             stop_tokens,
             cache_salt,
             kv_transfer_params: fields.take("kv_transfer_params")?,
@@ -152,7 +154,7 @@ fn logit_bias(fields: &mut Fields) -> Result<Vec<(u32, f32)>, ApiError> {
     })
 }
 
-fn stops(fields: &mut Fields) -> Result<Stops, ApiError> {
+fn stops(fields: &mut Fields) -> Result<Vec<String>, ApiError> {
     let strings = match fields.take("stop")? {
         None => Some(Vec::new()),
         Some(Value::String(single)) => Some(vec![single]),
@@ -160,7 +162,7 @@ fn stops(fields: &mut Fields) -> Result<Stops, ApiError> {
     };
     let fits = |stop: &String| (1..=limits::STOP_BYTES).contains(&stop.len());
     match strings.filter(|all| all.len() <= limits::STOPS && all.iter().all(fits)) {
-        Some(strings) => Ok(Stops::new(&strings)),
+        Some(strings) => Ok(strings),
         None => {
             let (count, bytes) = (limits::STOPS, limits::STOP_BYTES);
             let complaint =

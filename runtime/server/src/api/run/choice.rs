@@ -22,7 +22,7 @@ pub(in crate::api) struct Score {
     pub id: u32,
     /// `None` for a prompt's first token.
     pub logprob: Option<f32>,
-    pub top: Vec<(u32, f32)>,
+    pub top: Box<[(u32, f32)]>,
     /// The characters of the choice's text before this token.
     pub offset: usize,
 }
@@ -30,6 +30,8 @@ pub(in crate::api) struct Score {
 /// Some or all of a choice.
 #[derive(Default)]
 pub(in crate::api) struct Part {
+    /// A prompt whose text comes before the delta's. It is decoded only as it is written.
+    pub echo: Option<Prompt>,
     pub delta: Delta,
     /// Empty unless they were asked for.
     pub scores: Vec<Score>,
@@ -39,11 +41,12 @@ pub(in crate::api) struct Part {
 
 impl Part {
     pub fn is_empty(&self) -> bool {
-        self.delta.is_empty() && self.scores.is_empty() && self.token_ids.is_empty()
+        let has_tokens = !self.scores.is_empty() || !self.token_ids.is_empty();
+        self.echo.is_none() && self.delta.is_empty() && !has_tokens
     }
 }
 
-/// The prompt's tokens that have yet to be repeated.
+/// The prompt's tokens that have yet to be repeated with their scores.
 struct Echo {
     prompt: Prompt,
     next: usize,
@@ -51,7 +54,7 @@ struct Echo {
 }
 
 pub(super) struct Choice {
-    pub part: Part,
+    part: Part,
     /// Set once it has ended.
     pub reason: Option<Reason>,
     echo: Option<Echo>,
@@ -63,9 +66,17 @@ pub(super) struct Choice {
     wants_ids: bool,
     has_called: bool,
     characters: usize,
+    /// For the tokens and text so far, here and in the engine, and for the alternatives in `part`.
+    reply_bytes: usize,
+    alternative_bytes: usize,
     /// Text between the detokenizer and the stops, and between those and the parser.
     decoded: String,
     passed: String,
+}
+
+/// With what the allocator adds.
+fn alternative_bytes(count: usize) -> usize {
+    (count * size_of::<(u32, f32)>()).next_multiple_of(32)
 }
 
 impl Choice {
@@ -90,14 +101,45 @@ impl Choice {
             wants_ids: options.token_ids,
             has_called: false,
             characters: 0,
+            reply_bytes: 0,
+            alternative_bytes: 0,
             decoded: String::new(),
             passed: String::new(),
         }
     }
 
+    /// What a job's choices are sure to hold at its end: the scores of prompts that are not streamed.
+    pub fn least_bytes(job: &Job, window: usize) -> usize {
+        let options = &job.options;
+        let Some(top) = options.logprobs.filter(|_| options.echo && !options.stream) else {
+            return 0;
+        };
+        let scores: usize = job.choices().map(|(prompt, ..)| prompt.ids.len().min(window)).sum();
+        scores * (size_of::<Score>() + alternative_bytes(top.into()))
+    }
+
+    /// What it holds that has grown with the reply.
+    pub fn held_bytes(&self) -> usize {
+        let Part { scores, token_ids, .. } = &self.part;
+        let lists =
+            scores.capacity() * size_of::<Score>() + token_ids.capacity() * size_of::<u32>();
+        self.reply_bytes + self.alternative_bytes + lists
+    }
+
+    /// What it has gained since it was last taken.
+    pub fn take(&mut self) -> Part {
+        self.alternative_bytes = 0;
+        if self.reason.is_some() {
+            self.reply_bytes = 0;
+        }
+        std::mem::take(&mut self.part)
+    }
+
     /// Repeats as much of the prompt as waits for no score.
     pub fn begin(&mut self, tokenizer: &Tokenizer) {
-        while self.echo.as_ref().is_some_and(|echo| echo.next == 0 || !self.wants_scores) {
+        if let Some(echo) = self.echo.take_if(|_| !self.wants_scores) {
+            self.part.echo = Some(echo.prompt);
+        } else if self.echo.as_ref().is_some_and(|echo| echo.next == 0) {
             self.repeat(None, tokenizer);
         }
     }
@@ -124,12 +166,14 @@ impl Choice {
             self.echo = Some(echo);
         }
         self.characters += text[start..].chars().count();
+        self.reply_bytes += 2 * (text.len() - start);
     }
 
     fn note(&mut self, id: u32, score: Option<&Token>) {
         if self.wants_scores {
-            let top = score.map(|token| token.top().to_vec()).unwrap_or_default();
+            let top: Box<[_]> = score.map(|token| token.top().into()).unwrap_or_default();
             let logprob = score.map(|token| token.logprob);
+            self.alternative_bytes += alternative_bytes(top.len());
             self.part.scores.push(Score { id, logprob, top, offset: self.characters });
         }
     }
@@ -138,6 +182,8 @@ impl Choice {
     pub fn generated(&mut self, token: &Token, tokenizer: &Tokenizer) {
         self.begin(tokenizer);
         self.note(token.id, Some(token));
+        // Lists double as they grow.
+        self.reply_bytes += 2 * (size_of::<u32>() + tokenizer.bytes(token.id).len());
         if self.wants_ids {
             self.part.token_ids.push(token.id);
         }

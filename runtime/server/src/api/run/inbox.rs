@@ -9,10 +9,11 @@ use tokio::sync::Notify;
 
 use super::Usage;
 use crate::api::limits;
+use crate::room::{Claim, Shortage};
 use crate::state::{Outcome, Recorder};
 
 /// The events that gather before a task that is in no hurry is woken.
-const BATCH: usize = 1_024;
+const BATCH: usize = 256;
 
 /// How soon the task needs each event. Waking it takes a core from the engine.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,6 +35,8 @@ struct Shared {
     pace: Pace,
     mail: Mutex<Mail>,
     arrived: Notify,
+    /// The engine holds the job's sequences for as long as it holds this, even once cancelled.
+    _job_claim: Arc<Claim>,
 }
 
 struct Mail {
@@ -42,6 +45,17 @@ struct Mail {
     /// the request is over.
     recorder: Option<Recorder>,
     rejection: Option<Rejection>,
+    /// Covers `events`, and the room for this many more that the task has in hand.
+    claim: Claim,
+    in_hand: usize,
+    shortage: Option<Shortage>,
+}
+
+impl Mail {
+    fn account(&mut self) {
+        let bytes = (self.events.capacity() + self.in_hand) * size_of::<(usize, Event)>();
+        self.shortage = self.shortage.or(self.claim.cover(bytes).err());
+    }
 }
 
 impl Shared {
@@ -62,11 +76,13 @@ impl Shared {
         // Refused events are still kept, so that a reply never has a gap. Few follow a refusal.
         mail.events.push_back((index, event));
         let wake = is_edge || self.pace != Pace::Batched || mail.events.len() >= BATCH;
+        mail.account();
+        let is_covered = mail.shortage.is_none();
         drop(mail);
         if wake {
             self.arrived.notify_one();
         }
-        !behind
+        is_covered && !behind
     }
 }
 
@@ -84,10 +100,18 @@ impl Sink for Slot {
 }
 
 impl Inbox {
-    pub fn new(recorder: Recorder, pace: Pace) -> Inbox {
+    pub fn new(recorder: Recorder, pace: Pace, claim: Claim, job_claim: Arc<Claim>) -> Inbox {
         let (events, recorder) = (VecDeque::new(), Some(recorder));
-        let mail = Mutex::new(Mail { events, recorder, rejection: None });
-        Inbox { shared: Arc::new(Shared { pace, mail, arrived: Notify::new() }), receipt: None }
+        let mail = Mutex::new(Mail {
+            events,
+            recorder,
+            rejection: None,
+            claim,
+            in_hand: 0,
+            shortage: None,
+        });
+        let shared = Shared { pace, mail, arrived: Notify::new(), _job_claim: job_claim };
+        Inbox { shared: Arc::new(shared), receipt: None }
     }
 
     pub fn sink(&self) -> impl Sink + 'static {
@@ -99,11 +123,20 @@ impl Inbox {
         self.shared.mail().rejection.take()
     }
 
+    /// Why it refused an event, unless that was because the reader fell behind.
+    pub fn shortage(&self) -> Option<Shortage> {
+        self.shared.mail().shortage
+    }
+
     /// Waits for events, and swaps them into `empty`.
     pub async fn receive(&self, empty: &mut VecDeque<(usize, Event)>) {
+        empty.shrink_to(BATCH);
         while empty.is_empty() {
             self.shared.arrived.notified().await;
-            std::mem::swap(&mut self.shared.mail().events, empty);
+            let mut mail = self.shared.mail();
+            std::mem::swap(&mut mail.events, empty);
+            mail.in_hand = empty.capacity();
+            mail.account();
         }
     }
 

@@ -15,11 +15,15 @@ use super::error::ApiError;
 use super::limits;
 use super::request::{Job, Prompt};
 use crate::grammars::{Compiled, Guide, Verdict};
+use crate::room::{Claim, Shortage};
 use crate::state::{Caller, Outcome, State};
 use choice::Choice;
 use inbox::{Inbox, Pace};
 
 pub(super) use choice::{Part, Reason, Score};
+
+/// A run's claim grows by this much at a time, so that few tokens touch the ledger.
+const CLAIM_STEP: usize = 4 << 10;
 
 /// The tokens that a request used.
 #[derive(Clone, Copy, Default)]
@@ -36,6 +40,9 @@ pub(super) struct Run {
     inbox: Inbox,
     events: VecDeque<(usize, Event)>,
     choices: Vec<Choice>,
+    /// What the choices hold, and the claim that covers it.
+    held_bytes: usize,
+    claim: Claim,
     /// One for each choice, if there is a grammar, and the field that held its schemas.
     verdicts: Vec<Verdict>,
     schemas: &'static str,
@@ -53,7 +60,12 @@ pub(super) async fn start(
     caller: &Caller,
     job: &Job,
     grammar: Option<Arc<Compiled>>,
+    job_claim: Arc<Claim>,
 ) -> Result<Run, ApiError> {
+    let (memory, tenant) = (&state.room.memory, &caller.tenant.name);
+    if Choice::least_bytes(job, state.capacity.context().0 as usize) as u64 > memory.ceiling() {
+        return Err(Shortage::TooLarge(memory.ceiling()).into());
+    }
     let usage = Usage { prompt: job.prompt_tokens(), ..Usage::default() };
     let recorder = state.record(caller, usage.prompt).await;
     let recorder = recorder.map_err(|error| ApiError::unavailable("unavailable", error))?;
@@ -62,14 +74,18 @@ pub(super) async fn start(
         false if job.single_call || !job.options.stops.is_empty() => Pace::EveryToken,
         false => Pace::Batched,
     };
-    let mut inbox = Inbox::new(recorder, pace);
+    let mut inbox = Inbox::new(recorder, pace, memory.claim(tenant), job_claim);
     let mut verdicts = Vec::new();
     let guide = |max_tokens| {
         let (compiled, verdict) = (grammar.as_ref()?, Verdict::default());
         verdicts.push(verdict.clone());
         Some(Guide::new(compiled, max_tokens, verdict))
     };
-    let submitted = submit(state, caller, job, guide, &inbox);
+    // Admission reads every choice's prompt and biases.
+    let biases = 4 * size_of_val(&*job.options.sampling.logit_bias);
+    let bytes = job.choices().map(|(prompt, ..)| size_of_val(&*prompt.ids) + biases).sum();
+    let turn = state.room.workspace.turn(tenant, bytes).await;
+    let submitted = turn.run(|| submit(state, caller, job, guide, &inbox));
     if submitted.is_err() {
         inbox.finish(Outcome::Rejected, usage);
         inbox.recorded().await;
@@ -87,6 +103,8 @@ pub(super) async fn start(
         n: job.options.n as usize,
         running: choices.len(),
         choices,
+        held_bytes: 0,
+        claim: memory.claim(tenant),
         verdicts,
         schemas: job.schemas,
         usage,
@@ -158,7 +176,8 @@ impl Run {
     /// the run.
     pub fn advance(&mut self) -> Option<Result<usize, ApiError>> {
         let (index, event) = self.events.pop_front()?;
-        let applied = self.apply(index, event);
+        let before = self.choices[index].held_bytes();
+        let applied = self.apply(index, event).and_then(|()| self.account(index, before));
         if applied.is_err() {
             self.running = 0;
             self.events.clear();
@@ -176,7 +195,29 @@ impl Run {
 
     /// What a choice has gained since it was last taken.
     pub fn take(&mut self, index: usize) -> Part {
-        std::mem::take(&mut self.choices[index].part)
+        let choice = &mut self.choices[index];
+        self.held_bytes -= choice.held_bytes();
+        let part = choice.take();
+        self.held_bytes += choice.held_bytes();
+        part
+    }
+
+    /// Every choice, whole, and the claim that covers them.
+    pub fn into_parts(mut self) -> (Vec<Part>, Claim) {
+        (self.choices.iter_mut().map(Choice::take).collect(), self.claim)
+    }
+
+    /// Ends the run for want of memory. The engine cancels it at its next event.
+    pub fn starve(&mut self, shortage: Shortage) -> ApiError {
+        self.inbox.finish(Outcome::Failed, self.usage);
+        shortage.into()
+    }
+
+    /// Covers a choice that held `before` bytes until its latest event.
+    fn account(&mut self, index: usize, before: usize) -> Result<(), ApiError> {
+        self.held_bytes = self.held_bytes - before + self.choices[index].held_bytes();
+        let covered = self.claim.cover(self.held_bytes.next_multiple_of(CLAIM_STEP));
+        covered.map_err(|shortage| self.starve(shortage))
     }
 
     fn explain(&self, index: usize, failure: Failure) -> ApiError {
@@ -209,7 +250,10 @@ impl Run {
                     _ if choice.reason.is_some() => {}
                     Ok(Finish::Length) => choice.end(Reason::Length, tokenizer),
                     Ok(Finish::StopToken | Finish::Complete) => choice.end(Reason::Stop, tokenizer),
-                    Ok(Finish::Cancelled) => return Err(fell_behind()),
+                    Ok(Finish::Cancelled) => {
+                        let shortage = self.inbox.shortage();
+                        return Err(shortage.map_or_else(fell_behind, |it| self.starve(it)));
+                    }
                     Err(failure) => {
                         let (outcome, error) = match self.inbox.rejection() {
                             Some(why) => (Outcome::Rejected, ApiError::of_rejection(why, "prompt")),

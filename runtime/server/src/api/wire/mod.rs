@@ -4,80 +4,74 @@ mod logprobs;
 mod object;
 mod openai;
 mod stream;
+mod whole;
 mod workers_ai;
 
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use plimsoll_text::Text;
 
 use super::error::ApiError;
-use super::request::{Dialect, Job};
-use super::run::{Part, Run, Usage};
+use super::request::Job;
+use super::run::{Part, Run};
+use crate::room::{Claim, Turn};
 use crate::state::{Caller, State};
-use object::Object;
+
+/// The text of a token and its log-probability, with room to spare.
+const ENTRY_BYTES: usize = 128;
+/// How many times over a piece of a reply is in memory while it is written.
+const COPIES: usize = 4;
 
 /// What every piece of one response has in common.
 struct Reply {
     job: Job,
-    text: Arc<Text>,
+    _job_claim: Arc<Claim>,
+    state: Arc<State>,
+    tenant: Arc<str>,
     request_id: Arc<str>,
-    fingerprint: String,
     created: u64,
 }
 
 pub(super) async fn respond(
-    state: &State,
+    state: &Arc<State>,
     caller: &Caller,
     job: Job,
-    mut run: Run,
+    claim: Arc<Claim>,
+    run: Run,
 ) -> Result<Response, ApiError> {
     let reply = Reply {
         job,
-        text: state.text.clone(),
+        _job_claim: claim,
+        state: state.clone(),
+        tenant: caller.tenant.name.clone(),
         request_id: caller.request_id.clone(),
-        fingerprint: state.fingerprint.clone(),
         created: SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs()),
     };
-    if reply.job.options.stream {
-        return stream::respond(reply, run).await;
-    }
-    let mut outcome = Ok(());
-    while !run.is_finished() {
-        run.ready().await;
-        outcome = std::iter::from_fn(|| run.advance()).try_for_each(|applied| applied.map(drop));
-    }
-    run.recorded().await;
-    outcome?;
-
-    let parts: Vec<Part> = (0..run.choice_count()).map(|index| run.take(index)).collect();
-    let options = &reply.job.options;
-    let (is_large, usage) = (options.logprobs.is_some() || options.echo, run.usage);
-    let handoff = run.offer.take().map(crate::split::params);
-    let write = move || whole(&reply, &parts, usage).with_some("kv_transfer_params", handoff).end();
-    let body = match is_large {
-        true => tokio::task::spawn_blocking(write).await,
-        false => Ok(write()),
-    };
-    body.map(json_response).map_err(|_| ApiError::internal("the reply could not be written"))
-}
-
-fn whole(reply: &Reply, parts: &[Part], usage: Usage) -> Object {
-    match reply.job.dialect {
-        Dialect::Completion | Dialect::Chat => openai::whole(reply, parts, usage),
-        Dialect::WorkersAi { chat_schema, structured } => {
-            let result = if chat_schema {
-                openai::whole(reply, parts, usage)
-            } else {
-                workers_ai::bare(usage)
-            };
-            workers_ai::whole(result, &parts[0], structured)
-        }
+    match reply.job.options.stream {
+        true => stream::respond(reply, run).await,
+        false => whole::respond(reply, run).await,
     }
 }
 
-pub(super) fn json_response(body: String) -> Response {
-    ([(header::CONTENT_TYPE, "application/json")], body).into_response()
+impl Reply {
+    /// Waits for a turn to write this part of a choice.
+    async fn turn(&self, index: usize, part: &Part) -> Turn {
+        let (options, delta) = (&self.job.options, &part.delta);
+        let calls: usize = delta.calls.iter().map(|call| ENTRY_BYTES + call.arguments.len()).sum();
+        let entries = part.scores.len() * options.logprobs.map_or(0, |top| usize::from(top) + 1);
+        let echoed = part.echo.as_ref().map_or(0, |prompt| prompt.ids.len());
+        let prompt = self.job.prompts[index / options.n as usize].ids.len();
+        let ids =
+            part.token_ids.len() + if options.token_ids && !options.stream { prompt } else { 0 };
+        let text = delta.content.len() + delta.reasoning.len() + calls;
+        let bytes = text + ENTRY_BYTES * (entries + echoed) + size_of::<u64>() * ids;
+        self.state.room.workspace.turn(&self.tenant, COPIES * bytes).await
+    }
+}
+
+pub(super) fn json_response(body: impl Into<Body>) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], body.into()).into_response()
 }

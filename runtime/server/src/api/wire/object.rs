@@ -2,6 +2,9 @@
 
 use serde::Serialize;
 
+/// Marks the place of a list's items. JSON text cannot hold it.
+pub(super) const GAP: char = '\0';
+
 /// An object's text so far, without its closing brace.
 #[derive(Clone)]
 pub(super) struct Object(Vec<u8>);
@@ -55,6 +58,13 @@ impl Object {
             self.append(item);
         }
         self.0.push(b']');
+        self
+    }
+
+    /// A list whose items the caller will put in place of [`GAP`].
+    pub fn with_gap(mut self, key: &'static str) -> Object {
+        self.key(key);
+        self.0.extend([b'[', GAP as u8, b']']);
         self
     }
 

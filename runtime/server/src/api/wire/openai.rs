@@ -4,7 +4,7 @@ use plimsoll_text::ToolCall;
 
 use super::object::Object;
 use super::{Reply, logprobs};
-use crate::api::request::Dialect;
+use crate::api::request::{Dialect, Prompt};
 use crate::api::run::{Part, Usage};
 
 /// How much of a choice an object holds.
@@ -29,13 +29,12 @@ pub(super) fn head(reply: &Reply) -> Object {
         .with("object", object)
         .with("created", reply.created)
         .with("model", &reply.job.model)
-        .with("system_fingerprint", &reply.fingerprint)
+        .with("system_fingerprint", &reply.state.fingerprint)
 }
 
-pub(super) fn whole(reply: &Reply, parts: &[Part], used: Usage) -> Object {
-    let choices =
-        parts.iter().enumerate().map(|(index, part)| choice(reply, index, part, Extent::Whole));
-    head(reply).with_list("choices", choices).with_object("usage", usage(used))
+/// A whole reply, with a gap for its choices.
+pub(super) fn envelope(reply: &Reply, used: Usage) -> Object {
+    head(reply).with_gap("choices").with_object("usage", usage(used))
 }
 
 pub(super) fn usage(used: Usage) -> Object {
@@ -47,11 +46,16 @@ pub(super) fn usage(used: Usage) -> Object {
 }
 
 pub(super) fn choice(reply: &Reply, index: usize, part: &Part, extent: Extent) -> Object {
-    let (options, tokenizer) = (&reply.job.options, &reply.text.tokenizer);
+    let (options, tokenizer) = (&reply.job.options, &reply.state.text.tokenizer);
     let is_completion = reply.job.dialect == Dialect::Completion;
     let mut choice = Object::new().with("index", index);
     choice = match extent {
-        _ if is_completion => choice.with("text", &part.delta.content),
+        _ if is_completion => match &part.echo {
+            Some(Prompt { ids, own }) => {
+                choice.with("text", tokenizer.decode(&ids[own.clone()]) + &part.delta.content)
+            }
+            None => choice.with("text", &part.delta.content),
+        },
         Extent::Whole => choice.with_object("message", message(reply, index, part, extent)),
         _ => choice.with_object("delta", message(reply, index, part, extent)),
     };

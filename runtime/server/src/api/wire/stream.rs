@@ -3,9 +3,10 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::http::{HeaderName, header};
 use axum::response::{IntoResponse, Response};
+use tokio::task::coop::consume_budget;
 
 use super::object::Object;
 use super::openai::{self, Extent};
@@ -13,6 +14,7 @@ use super::{Reply, workers_ai};
 use crate::api::error::ApiError;
 use crate::api::request::Dialect;
 use crate::api::run::{Part, Run};
+use crate::room::charged;
 
 /// After this much silence a comment is sent, so that proxies keep the connection open.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
@@ -34,7 +36,7 @@ pub(super) async fn respond(reply: Reply, mut run: Run) -> Result<Response, ApiE
     let mut stream = Stream::new(reply, run);
     stream.open();
     if let Some(index) = first {
-        stream.write_choice(index);
+        stream.write_choice(index).await;
     }
     let frames = futures_util::stream::unfold(stream, |mut stream| async {
         stream.next_frame().await.map(|frame| (Ok::<_, Infallible>(frame), stream))
@@ -86,10 +88,11 @@ impl Stream {
         }
     }
 
-    async fn next_frame(&mut self) -> Option<String> {
+    async fn next_frame(&mut self) -> Option<Bytes> {
         while !self.closed && self.frame.len() < FRAME_BYTES {
+            consume_budget().await;
             match self.run.advance() {
-                Some(Ok(index)) => self.write_choice(index),
+                Some(Ok(index)) => self.write_choice(index).await,
                 Some(Err(error)) => self.close(Some(error)),
                 None if self.run.is_finished() => self.close(None),
                 None if !self.frame.is_empty() => break,
@@ -100,16 +103,23 @@ impl Stream {
                 }
             }
         }
+        let mut claim = self.reply.state.room.memory.claim(&self.reply.tenant);
+        if let Err(shortage) = claim.cover(self.frame.capacity()) {
+            let error = self.run.starve(shortage);
+            self.frame = String::new();
+            self.close(Some(error));
+        }
         self.run.recorded().await;
-        Some(std::mem::take(&mut self.frame)).filter(|frame| !frame.is_empty())
+        (!self.frame.is_empty()).then(|| charged(std::mem::take(&mut self.frame), claim))
     }
 
     /// The reason for a choice's end comes in an event of its own.
-    fn write_choice(&mut self, index: usize) {
+    async fn write_choice(&mut self, index: usize) {
         let mut part = self.run.take(index);
         let reason = part.reason.take();
         if !part.is_empty() {
-            self.write_part(index, &part, Extent::Following(self.calls[index]));
+            let turn = self.reply.turn(index, &part).await;
+            turn.run(|| self.write_part(index, &part, Extent::Following(self.calls[index])));
             self.calls[index] += part.delta.calls.len();
         }
         if reason.is_some() && self.head.is_some() {

@@ -1,0 +1,50 @@
+//! The memory that a job holds from its preparation to its end, before any of its reply.
+
+use serde_json::Value;
+
+use super::{Job, Model};
+
+/// A prompt token's id, its copy for penalties, and its part of a page's key.
+const TOKEN_BYTES: usize = 10;
+/// A choice's state here and in the engine.
+const CHOICE_BYTES: usize = 2 << 10;
+/// A stop string's byte and its entry in the scanner's table, which doubles as it grows.
+const STOP_BYTE_BYTES: usize = 17;
+
+impl Job {
+    pub fn held_bytes(&self, model: &Model) -> usize {
+        let options = &self.options;
+        let scanner = if options.stops.is_empty() { 0 } else { CHOICE_BYTES };
+        let salt = options.cache_salt.as_ref().map_or(0, String::len);
+        let choice = CHOICE_BYTES + scanner + salt + 2 * size_of_val(&*options.stop_tokens);
+        let grammar = self.grammar.as_ref().map_or(0, |source| {
+            let text = source.lark.len() + source.schemas.iter().map(String::len).sum::<usize>();
+            2 * text + model.vocab as usize / 8
+        });
+        self.prompt_tokens() * TOKEN_BYTES
+            + self.choices().count() * choice
+            + options.stop_bytes * STOP_BYTE_BYTES
+            + 3 * size_of_val(&*options.sampling.logit_bias)
+            + options.kv_transfer_params.as_ref().map_or(0, json_bytes)
+            + self.tool_bytes
+            + grammar
+    }
+}
+
+/// At least what a parsed value takes. Lists start with room for four items, and then double.
+pub(super) fn json_bytes(value: &Value) -> usize {
+    const ALLOCATION: usize = 32;
+    let room = |count: usize, each: usize| ALLOCATION + each * count.next_power_of_two().max(4);
+    match value {
+        Value::String(text) => ALLOCATION + text.capacity(),
+        Value::Array(items) => {
+            room(items.len(), size_of::<Value>()) + items.iter().map(json_bytes).sum::<usize>()
+        }
+        Value::Object(fields) => {
+            let field = |(name, value): (&String, _)| ALLOCATION + name.len() + json_bytes(value);
+            let entry = size_of::<(u64, String, Value, u64)>();
+            room(fields.len() * 8 / 7 + 1, entry) + fields.iter().map(field).sum::<usize>()
+        }
+        _ => 0,
+    }
+}
