@@ -168,8 +168,9 @@ impl Cpu {
             // SAFETY: the logits and the result are this sample's. The scratch is this thread's,
             // which keeps it warm, or this sample's if there is none for every thread.
             unsafe {
-                let scratch =
-                    self.sampling.part(if by_thread { lane.thread } else { index } * bytes, bytes);
+                let scratch = self
+                    .sampling
+                    .part(if by_thread { lane.runner.thread } else { index } * bytes, bytes);
                 let logits = head.logits.write(index);
                 results.write(index)[0] = sampler::sample(
                     pass.kernels,

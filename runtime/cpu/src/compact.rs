@@ -4,11 +4,11 @@
 //! A compact panel is, in cache lines:
 //!
 //! - a header: those sixteen bytes, then a bit for each group that has a weight outside them;
-//! - a group for every four inputs: the low bytes of two words of depth, a line each, and then a
-//!   line of indices, the first word's in the lower nibbles;
+//! - a group for every four inputs: the low bytes of each half of the outputs, a line each, and then
+//!   a line of indices, the first half's in the lower nibbles;
 //! - spare lines, one for every eight groups.
 //!
-//! A marked group has its first word's high bytes in place of the indices, and its second's in the
+//! A marked group has its first half's high bytes in place of the indices, and its second's in the
 //! next spare line. Within a line, bytes lie in the order that x86's byte interleave undoes.
 
 use std::array::from_fn;
@@ -29,9 +29,9 @@ pub const fn panel_bytes(inputs: usize) -> usize {
     header_bytes(inputs) + inputs / PANEL * (GROUPS_A_BLOCK * GROUP + LINE)
 }
 
-/// Which of the 64 values of a word of depth has byte `at` of a line.
-const fn value_at(at: usize) -> usize {
-    at / 8 % 2 * 32 + at / 16 * 8 + at % 8
+/// Which of a group's 128 values has byte `at` of the line for one `half` of the outputs.
+const fn value_at(half: usize, at: usize) -> usize {
+    at / 8 % 2 * 64 + half * 32 + at / 16 * 8 + at % 8
 }
 
 /// Fills `compact` from `plain`. Returns false if the spare lines do not suffice.
@@ -48,9 +48,9 @@ pub fn compress(plain: &[u8], compact: &mut [u8]) -> bool {
     let mut spare = spare.iter_mut();
     header.fill(0);
     header[..TABLE].copy_from_slice(&table);
-    let words = values.as_chunks::<LINE>().0.as_chunks::<2>().0;
-    for (group, (words, lines)) in words.iter().zip(groups.as_chunks_mut::<3>().0).enumerate() {
-        let bytes = |word: usize, half: usize| from_fn(|at| words[word][value_at(at)][half]);
+    let values = values.as_chunks::<{ 4 * PANEL }>().0;
+    for (group, (values, lines)) in values.iter().zip(groups.as_chunks_mut::<3>().0).enumerate() {
+        let bytes = |half: usize, byte: usize| from_fn(|at| values[value_at(half, at)][byte]);
         let high: [[u8; LINE]; 2] = [bytes(0, 1), bytes(1, 1)];
         let [first, second] = high.map(|line| line.map(|byte| indices[usize::from(byte)]));
         *lines = [bytes(0, 0), bytes(1, 0), from_fn(|at| first[at] | second[at] << 4)];

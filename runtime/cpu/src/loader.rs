@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use plimsoll_capacity::Capacity;
-use plimsoll_capacity::cpu::{self, Format, Need, PANEL};
+use plimsoll_capacity::cpu::{self, Format, LINE, MAX_THREADS, Need, PANEL};
 use plimsoll_checkpoint::Weights;
 use plimsoll_engine::backend::Backend;
 
@@ -107,6 +107,8 @@ impl<'a> Loader<'a> {
             return Err(Error::Plan("the size of the weights or of the pool"));
         }
         let scratch = Region::new("scratch", need.bytes())?;
+        let lane = need.lane * MAX_THREADS / threads.count() / LINE * LINE;
+        let need = Need { lane, ..need };
         let machine = Machine { kernels, threads, need, scratch, matrices };
         let model = Model {
             ops,

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use memmap2::{MmapOptions, MmapRaw};
-use plimsoll_capacity::cpu::lines;
+use plimsoll_capacity::cpu::{LINE, lines};
 
 use crate::Error;
 
@@ -70,6 +70,12 @@ impl<'a> Scratch<'a> {
         self.next = start.wrapping_add(bytes);
         // SAFETY: the bytes are aligned, inside this scratch, and not handed out again.
         unsafe { std::slice::from_raw_parts_mut(start.cast(), count) }
+    }
+
+    /// All that is left.
+    #[inline]
+    pub fn rest<T: Plain>(mut self) -> &'a mut [T] {
+        self.take(self.left / LINE * LINE / size_of::<T>())
     }
 
     /// The rest, for a while: what is taken from it is free again afterwards.

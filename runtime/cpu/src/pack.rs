@@ -6,6 +6,7 @@ use half::bf16;
 use plimsoll_capacity::cpu::{Format, PANEL};
 use plimsoll_checkpoint::{FP8_BLOCK, Fp8Matrix, Matrix, Weights};
 
+use crate::kernels::integer;
 use crate::{Error, Precision};
 
 /// A matrix in the checkpoint.
@@ -173,7 +174,7 @@ pub fn quantise(values: &[f32], panel: &mut [u8]) -> bool {
             *slot = scale.to_ne_bytes();
             let inverse = if scale.is_normal() { scale.to_f32().recip() } else { 0.0 };
             for (input, value) in group.iter().enumerate() {
-                bytes[input * PANEL + output] =
+                bytes[integer::byte_at(input, output)] =
                     ((value * inverse).clamp(-127.0, 127.0) + ROUNDER).to_bits() as u8;
             }
         }
@@ -181,7 +182,7 @@ pub fn quantise(values: &[f32], panel: &mut [u8]) -> bool {
     finite
 }
 
-/// One output's weights, as the kernels see them but for the rounding of quantised ones.
+/// One output's weights, as the kernels see them but for the rounding of fp8 ones.
 pub fn read_output(
     panel: &[u8],
     format: Format,
@@ -193,16 +194,16 @@ pub fn read_output(
     let full = |bytes: &[u8], at: usize| f32::from_ne_bytes(bytes.as_chunks().0[at]);
     let blocks = panel.chunks_exact(format.block(precision.bytes()));
     for (block, out) in blocks.zip(out.as_chunks_mut::<PANEL>().0) {
-        let byte = |input: usize| block[block.len() - PANEL * PANEL + input * PANEL + output];
+        let byte = |at: usize| block[block.len() - PANEL * PANEL + at];
         *out = match (format, precision) {
             (Format::Plain, Precision::Bf16) => {
                 from_fn(|i| half(block, (i / 2 * PANEL + output) * 2 + i % 2))
             }
             (Format::Plain, Precision::F32) => from_fn(|i| full(block, i * PANEL + output)),
-            (Format::Int8, _) => {
-                from_fn(|i| f32::from(byte(i).cast_signed()) * half(block, output))
-            }
-            (Format::Fp8, _) => from_fn(|i| e4m3(byte(i)) * full(block, 0)),
+            (Format::Int8, _) => from_fn(|i| {
+                f32::from(byte(integer::byte_at(i, output)).cast_signed()) * half(block, output)
+            }),
+            (Format::Fp8, _) => from_fn(|i| e4m3(byte(i * PANEL + output)) * full(block, 0)),
         };
     }
 }

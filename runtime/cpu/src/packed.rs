@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use plimsoll_capacity::cpu::{Format, PANEL, ROW_BLOCK};
+use plimsoll_capacity::cpu::{Format, PANEL};
 
 use crate::kernels::{Ahead, Kernels, Product, Sides};
 use crate::memory::{Rows, Scratch};
@@ -25,20 +25,18 @@ pub struct Packed {
     pub order: Option<usize>,
 }
 
-/// The most rows for which decoding panels in registers beats expanding them first.
-const COMPACT_ROWS: usize = 24;
-const INT8_ROWS: usize = 4;
-
 /// One item of a product.
 pub struct Unit {
     pub rows: Range<usize>,
     pub panels: Range<usize>,
     pub ahead: Ahead,
+    /// The thread's previous item multiplied the same left side, and left the same scratch to it.
+    pub again: bool,
 }
 
-/// `rows` cut into the fewest blocks of at most [`ROW_BLOCK`], as equal as can be.
-pub fn row_block(rows: &Range<usize>, index: usize) -> Range<usize> {
-    let boundary = |index: usize| rows.start + rows.len() * index / rows.len().div_ceil(ROW_BLOCK);
+/// `rows` cut into `blocks` blocks, as equal as can be.
+pub fn row_block(rows: &Range<usize>, blocks: usize, index: usize) -> Range<usize> {
+    let boundary = |index: usize| rows.start + rows.len() * index / blocks;
     boundary(index)..boundary(index + 1)
 }
 
@@ -80,21 +78,24 @@ impl Packed {
     #[inline]
     pub fn each_unit(&self, pass: &Pass, rows: Range<usize>, job: impl Fn(Scratch, Unit) + Sync) {
         let threads = &pass.machine.threads;
-        let blocks = rows.len().div_ceil(ROW_BLOCK);
+        let blocks = rows.len().div_ceil(pass.kernels.row_block(self.format, self.inputs));
         let balance = if blocks == 1 { threads.count() } else { 1 };
         let units = self.units(balance);
         let matrices = &pass.machine.matrices;
         let next = self.order.map_or(self, |order| &matrices[(order + 1) % matrices.len()]);
         pass.parallel(blocks * units, |lane, item| {
-            let ahead = if item + 1 < threads.share(blocks * units, lane.thread).end {
+            let share = threads.share(blocks * units, lane.runner.thread);
+            let ahead = if item + 1 < share.end {
                 self.ahead(self.unit(units, (item + 1) % units))
             } else {
                 let units = next.units(balance);
-                let first = threads.share(blocks * units, lane.thread).start;
+                let first = threads.share(blocks * units, lane.runner.thread).start;
                 next.ahead(next.unit(units, first % units))
             };
-            let (rows, panels) = (row_block(&rows, item / units), self.unit(units, item % units));
-            job(lane.scratch, Unit { rows, panels, ahead });
+            let rows = row_block(&rows, blocks, item / units);
+            let again =
+                lane.runner.previous.is_some_and(|previous| previous / units == item / units);
+            job(lane.scratch, Unit { rows, panels: self.unit(units, item % units), ahead, again });
         });
     }
 
@@ -105,60 +106,23 @@ impl Packed {
     /// nothing else uses those outputs meanwhile.
     #[inline]
     pub unsafe fn multiply(&self, kernels: &Kernels, scratch: Scratch, sides: Sides, unit: &Unit) {
-        let (rows, panels, ahead) = (unit.rows.len(), &unit.panels, unit.ahead);
-        let right = self.panels.at(panels.start, 0);
-        let job = Product { sides, rows, inputs: self.inputs, right, panels: panels.len(), ahead };
-        // SAFETY: the caller's contract; each kernel gets panels of its own format.
-        unsafe {
-            match self.format {
-                Format::Plain if !self.compact => (kernels.multiply)(&job),
-                Format::Plain if rows <= COMPACT_ROWS => (kernels.multiply_compact)(&job),
-                Format::Int8 if rows <= INT8_ROWS => (kernels.multiply_int8)(&job),
-                _ => self.expand_and_multiply(kernels, scratch, &job),
-            }
-        }
-    }
-
-    /// # Safety
-    /// `job` is valid, and its panels are this matrix's.
-    unsafe fn expand_and_multiply(&self, kernels: &Kernels, mut scratch: Scratch, job: &Product) {
-        let words = PANEL * kernels.precision.words(self.inputs);
-        let plain = scratch.take::<u32>(2 * words);
-        for first in (0..job.panels).step_by(2) {
-            let panels = (job.panels - first).min(2);
-            let sides = Sides { out: job.sides.out.wrapping_add(first * PANEL), ..job.sides };
-            // SAFETY: these are some of the job's panels, and the outputs that belong to them.
-            unsafe {
-                for (panel, plain) in (first..first + panels).zip(plain.chunks_exact_mut(words)) {
-                    self.expand(kernels, job.right.add(panel * self.panels.stride), plain);
-                }
-                (kernels.multiply)(&Product {
-                    sides,
-                    right: plain.as_ptr().cast(),
-                    panels,
-                    ..*job
-                });
-            }
-        }
-    }
-
-    /// Fills `plain`, which is one plain panel, from a compact or a quantised one.
-    ///
-    /// # Safety
-    /// `panel` is one of this matrix's.
-    unsafe fn expand(&self, kernels: &Kernels, panel: *const u8, plain: &mut [u32]) {
-        // SAFETY: the caller's contract.
-        unsafe {
-            if self.compact {
-                (kernels.restore)(panel, plain);
-            } else {
-                (kernels.expand)(
-                    self.format,
-                    std::slice::from_raw_parts(panel, self.panels.width),
-                    plain,
-                );
-            }
-        }
+        let job = Product {
+            sides,
+            rows: unit.rows.len(),
+            inputs: self.inputs,
+            format: self.format,
+            compact: self.compact,
+            right: self.panels.at(unit.panels.start, 0),
+            panels: unit.panels.len(),
+            ahead: unit.ahead,
+            again: unit.again,
+        };
+        let kernel = match self.format {
+            Format::Plain | Format::Fp8 => kernels.multiply,
+            Format::Int8 => kernels.integers.multiply,
+        };
+        // SAFETY: the caller's contract; the kernel is the one for these panels.
+        unsafe { kernel(&job, scratch.rest()) }
     }
 
     /// One output's weights. `scratch` has room for a plain panel.

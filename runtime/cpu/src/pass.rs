@@ -10,12 +10,14 @@ use crate::cache::Plane;
 use crate::kernels::Kernels;
 use crate::memory::{Region, Scratch};
 use crate::packed::Packed;
-use crate::threads::Threads;
+use crate::threads::{Runner, Threads};
 
 /// What every step runs on.
 pub struct Machine {
     pub(crate) kernels: Kernels,
     pub(crate) threads: Threads,
+    /// The shared scratch, and each thread's equal part of the rest. That is at least what the ops
+    /// planned, and more when there are fewer threads than the most.
     pub(crate) need: Need,
     /// The shared scratch, then each thread's lane.
     pub(crate) scratch: Region,
@@ -52,9 +54,9 @@ pub struct Pass<'a> {
     pub(crate) bad: &'a [AtomicBool],
 }
 
-/// A thread's index and its own scratch.
+/// A thread and its own scratch, which stays as the previous item left it.
 pub struct Lane<'a> {
-    pub thread: usize,
+    pub runner: Runner,
     pub scratch: Scratch<'a>,
 }
 
@@ -79,10 +81,11 @@ impl Pass<'_> {
     #[inline]
     pub(crate) fn parallel(&self, items: usize, job: impl Fn(Lane, usize) + Sync) {
         let Machine { threads, need, scratch, .. } = self.machine;
-        threads.run(items, &|thread, item| {
+        threads.run(items, &|runner, item| {
             // SAFETY: no two running items have the same thread, and lanes lie after the shared part.
-            let scratch = unsafe { scratch.part(need.shared + thread * need.lane, need.lane) };
-            job(Lane { thread, scratch }, item);
+            let scratch =
+                unsafe { scratch.part(need.shared + runner.thread * need.lane, need.lane) };
+            job(Lane { runner, scratch }, item);
         });
     }
 

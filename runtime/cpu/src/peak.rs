@@ -3,13 +3,12 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use plimsoll_capacity::cpu::{LINE, PANEL, TILE_ROWS};
+use plimsoll_capacity::cpu::{Format, LINE};
 use plimsoll_engine::backend::Peak;
 
 use crate::isa::prefetch;
-use crate::kernels::{Ahead, Product};
+use crate::kernels::Kernels;
 use crate::memory::{Region, Rows};
-use crate::packed::sides;
 use crate::pass::Machine;
 
 /// How long each limit is tried for. On a shared host, a short trial can fall wholly within a
@@ -60,32 +59,21 @@ fn bandwidth(machine: &Machine, weights: &Region, filled: usize) -> f64 {
     distances.map(rate).into_iter().fold(0.0, f64::max)
 }
 
-/// Full tiles on operands that stay in the first-level cache.
+/// Bare multiply-adds, on whichever of the processor's instruction sets does them fastest, be it
+/// the one in use or not. Those of integers count if the weights are int8.
 fn arithmetic(machine: &Machine) -> f64 {
-    const ROWS: usize = 2 * TILE_ROWS;
-    const DEPTH: usize = 96;
-    const REPEATS: usize = 8_000;
-    #[repr(align(64))]
-    struct Panels([u32; 2 * PANEL * DEPTH]);
-
-    let (kernels, threads) = (&machine.kernels, machine.threads.count());
-    let inputs = DEPTH * 4 / kernels.precision.bytes();
-    best_rate(threads * REPEATS * 2 * ROWS * inputs * 2 * PANEL, TRIAL, || {
-        machine.threads.run(threads, &|_, _| {
-            let (mut left, mut out) = ([0; ROWS * DEPTH], [0.0; ROWS * 2 * PANEL]);
-            let panels = Panels([0; 2 * PANEL * DEPTH]);
-            let sides = sides(Rows::over(&mut left, DEPTH), Rows::over(&mut out, 2 * PANEL));
-            let right = panels.0.as_ptr().cast();
-            let job = Product {
-                sides,
-                rows: ROWS,
-                inputs,
-                right,
-                panels: 2,
-                ahead: Ahead { start: right, bytes: 0 },
-            };
-            // SAFETY: the three buffers have the job's sizes.
-            (0..REPEATS).for_each(|_| unsafe { (kernels.multiply)(black_box(&job)) });
-        });
-    })
+    const ROUNDS: usize = 1 << 21;
+    let has_integers = machine.matrices.iter().any(|matrix| matrix.format == Format::Int8);
+    let mut loops = Vec::new();
+    for kernels in Kernels::available(machine.kernels.precision) {
+        loops.push(kernels.bare);
+        loops.extend(has_integers.then_some(kernels.integers.bare));
+    }
+    let threads = machine.threads.count();
+    let rate = |bare: &fn(usize) -> usize| {
+        best_rate(threads * ROUNDS * bare(1), TRIAL / loops.len() as u32, || {
+            machine.threads.run(threads, &|_, _| _ = bare(ROUNDS));
+        })
+    };
+    loops.iter().map(rate).fold(0.0, f64::max)
 }

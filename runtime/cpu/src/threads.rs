@@ -23,8 +23,16 @@ const SPINS: u32 = 400;
 /// How long an idle worker stays awake: longer than the gap between two steps.
 const LINGER: Duration = Duration::from_micros(500);
 
-/// Takes a thread's index and an item's.
-type Job<'a> = dyn Fn(usize, usize) + Sync + 'a;
+/// Who runs an item.
+#[derive(Clone, Copy)]
+pub struct Runner {
+    pub thread: usize,
+    /// The item of the same job that this thread ran last.
+    pub previous: Option<usize>,
+}
+
+/// Takes an item's runner and its index.
+type Job<'a> = dyn Fn(Runner, usize) + Sync + 'a;
 
 /// The calling thread, which has index 0, and its workers.
 pub struct Threads {
@@ -76,15 +84,15 @@ impl Queue {
 impl Shared {
     /// Runs items until none is left to claim.
     fn work(&self, thread: usize) {
-        let mut done = 0;
+        let (mut done, mut runner) = (0, Runner { thread, previous: None });
         for victim in (thread..self.queues.len()).chain(0..thread) {
             while let Some(item) = self.queues[victim].claim(victim == thread) {
                 // SAFETY: the claimed item is unfinished, so `run` has not returned.
                 let job = unsafe { *self.progress.job.get() };
-                if catch_unwind(AssertUnwindSafe(|| job(thread, item))).is_err() {
+                if catch_unwind(AssertUnwindSafe(|| job(runner, item))).is_err() {
                     self.panicked.store(true, Relaxed);
                 }
-                done += 1;
+                (done, runner.previous) = (done + 1, Some(item));
             }
         }
         if done > 0 {
@@ -165,14 +173,15 @@ impl Threads {
         boundary(thread)..boundary(thread + 1)
     }
 
-    /// Calls `job(thread, item)` once for each item. No two calls with one `thread` overlap.
+    /// Calls `job(runner, item)` once for each item. No two calls on one thread overlap.
     ///
     /// # Panics
     /// If an item did, once all have ended; or if another job is running.
     pub fn run(&self, items: usize, job: &Job) {
         assert!(!self.running.swap(true, Acquire), "jobs cannot overlap");
         if items <= 1 || self.workers.is_empty() {
-            (0..items).for_each(|item| job(0, item));
+            (0..items)
+                .for_each(|item| job(Runner { thread: 0, previous: item.checked_sub(1) }, item));
         } else {
             self.spread(items, job);
         }
@@ -211,17 +220,21 @@ impl Drop for Threads {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Mutex;
+
     use super::*;
 
     #[test]
-    fn every_item_runs_once_and_no_thread_index_is_shared() {
+    fn every_item_runs_once_and_knows_what_its_thread_ran_before() {
         for count in [1, 2, 5] {
             let threads = Threads::new(Some(count)).unwrap();
             let busy: Vec<_> = (0..count).map(|_| AtomicBool::new(false)).collect();
             for items in [0, 1, 2, 15, 16, 17, 783].repeat(30) {
                 let runs: Vec<_> = (0..items).map(|_| AtomicUsize::new(0)).collect();
-                threads.run(items, &|thread, item| {
+                let last: Vec<_> = (0..count).map(|_| Mutex::new(None)).collect();
+                threads.run(items, &|Runner { thread, previous }, item| {
                     assert!(!busy[thread].swap(true, SeqCst));
+                    assert_eq!(last[thread].lock().unwrap().replace(item), previous);
                     runs[item].fetch_add(1, SeqCst);
                     busy[thread].store(false, SeqCst);
                 });

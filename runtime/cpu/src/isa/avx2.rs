@@ -1,8 +1,9 @@
-//! AVX2 with FMA: two registers a vector. bf16 pairs are widened as they are used.
+//! AVX2 with FMA: two registers a vector.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{FP8_BITS, Simd, inlined};
+use super::{FP8_BITS, Simd, Widened, compiled_for, inlined};
 
 pub struct Avx2;
 
@@ -25,13 +26,15 @@ macro_rules! halves {
 }
 
 #[inline(always)]
-unsafe fn even(pairs: __m256) -> __m256 {
-    _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(pairs)))
+unsafe fn raised(bits: __m256i) -> __m256 {
+    _mm256_castsi256_ps(_mm256_slli_epi32::<16>(bits))
 }
 
-#[inline(always)]
-unsafe fn odd(pairs: __m256) -> __m256 {
-    _mm256_and_ps(pairs, _mm256_castsi256_ps(_mm256_set1_epi32(!0xFFFF)))
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn pin([mut low, mut high]: V) -> V {
+    asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nostack, preserves_flags));
+    [low, high]
 }
 
 /// Each lane's bf16 bits, in its lower half. NaN stays NaN.
@@ -42,11 +45,6 @@ unsafe fn rounded(value: __m256) -> __m256i {
     let nearest = _mm256_add_epi32(bits, _mm256_add_epi32(last, _mm256_set1_epi32(0x7FFF)));
     let nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(value, value));
     _mm256_srli_epi32::<16>(_mm256_or_si256(nearest, nan))
-}
-
-#[inline(always)]
-unsafe fn bytes(from: *const i8) -> __m256i {
-    _mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))
 }
 
 /// Folds the sixteen lanes of `$value` with a 256-bit and a 128-bit operation.
@@ -62,7 +60,11 @@ macro_rules! fold {
 impl Simd for Avx2 {
     type V = V;
 
-    const TILE_WIDTHS: &'static [usize] = &[2, 2, 1, 1];
+    const TILE_WIDTHS: &'static [usize] = &[2, 2, 1, 1, 1, 1];
+    const WIDENED: Widened = Widened { rows: 6, first_rows: 5, vectors: 1 };
+    const INTEGER_ROWS: usize = 4;
+
+    compiled_for!(compiled, "avx2,fma");
 
     inlined! {
         fn splat(value: f32) -> V { [_mm256_set1_ps(value); 2] }
@@ -76,6 +78,7 @@ impl Simd for Avx2 {
         fn mul(a: V, b: V) -> V { halves!(h => _mm256_mul_ps(a[h], b[h])) }
         fn div(a: V, b: V) -> V { halves!(h => _mm256_div_ps(a[h], b[h])) }
         fn mul_add(a: V, b: V, c: V) -> V { halves!(h => _mm256_fmadd_ps(a[h], b[h], c[h])) }
+        fn pinned(value: V) -> V { pin(value) }
         fn max(a: V, b: V) -> V { halves!(h => _mm256_max_ps(a[h], b[h])) }
         fn round(value: V) -> V { halves!(h => _mm256_round_ps::<_MM_FROUND_NO_EXC>(value[h])) }
         fn scale(value: V, power: V) -> V {
@@ -93,11 +96,20 @@ impl Simd for Avx2 {
         }
         fn sum(value: V) -> f32 { fold!(value, _mm256_add_ps, _mm_add_ps) }
         fn largest(value: V) -> f32 { fold!(value, _mm256_max_ps, _mm_max_ps) }
-        fn dot_pairs(sum: V, a: V, b: V) -> V {
+        fn dot_bytes(sum: V, weights: V, inputs: V) -> V {
             halves!(h => {
-                let first = _mm256_fmadd_ps(even(a[h]), even(b[h]), sum[h]);
-                _mm256_fmadd_ps(odd(a[h]), odd(b[h]), first)
+                // The instruction wants one side unsigned, so the weights' signs move to the inputs.
+                // Two products of magnitudes up to 127 cannot saturate its 16 bits.
+                let weights = _mm256_castps_si256(weights[h]);
+                let inputs = _mm256_sign_epi8(_mm256_castps_si256(inputs[h]), weights);
+                let twos = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), inputs);
+                let fours = _mm256_madd_epi16(twos, _mm256_set1_epi16(1));
+                _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sum[h]), fours))
             })
+        }
+        fn even(pairs: V) -> V { halves!(h => raised(_mm256_castps_si256(pairs[h]))) }
+        fn odd(pairs: V) -> V {
+            halves!(h => _mm256_and_ps(pairs[h], _mm256_castsi256_ps(_mm256_set1_epi32(!0xFFFF))))
         }
         fn narrow(low: V, high: V) -> V {
             halves!(h => {
@@ -130,14 +142,21 @@ impl Simd for Avx2 {
             ]
         }
         fn from_bf16(from: *const u16) -> V {
-            halves!(h => {
-                even(_mm256_castsi256_ps(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.add(8 * h).cast()))))
-            })
+            halves!(h => raised(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.add(8 * h).cast()))))
         }
-        fn from_i8(from: *const i8) -> V { halves!(h => _mm256_cvtepi32_ps(bytes(from.add(8 * h)))) }
+        fn from_integers(integers: V) -> V {
+            halves!(h => _mm256_cvtepi32_ps(_mm256_castps_si256(integers[h])))
+        }
+        fn store_bytes(to: *mut i8, value: V) {
+            let mixed = _mm256_packs_epi32(_mm256_cvtps_epi32(value[0]), _mm256_cvtps_epi32(value[1]));
+            let ordered = _mm256_permute4x64_epi64::<0b11_01_10_00>(mixed);
+            let (low, high) = (_mm256_castsi256_si128(ordered), _mm256_extracti128_si256::<1>(ordered));
+            _mm_storeu_si128(to.cast(), _mm_packs_epi16(low, high));
+        }
         fn from_fp8(from: *const i8) -> V {
             halves!(h => {
-                let shifted = _mm256_slli_epi32::<20>(bytes(from.add(8 * h)));
+                let bytes = _mm256_cvtepi8_epi32(_mm_loadl_epi64(from.add(8 * h).cast()));
+                let shifted = _mm256_slli_epi32::<20>(bytes);
                 _mm256_castsi256_ps(_mm256_and_si256(shifted, _mm256_set1_epi32(FP8_BITS as i32)))
             })
         }

@@ -9,7 +9,15 @@ pub mod portable;
 /// The lanes in a vector.
 pub const LANES: usize = 16;
 
-/// One instruction set. A vector may also hold sixteen words of two bf16 values each.
+/// The largest register tiles of a product whose bf16 values are widened to f32.
+pub struct Widened {
+    pub rows: usize,
+    /// The rows of the tile that does the widening, which leaves fewer registers for sums.
+    pub first_rows: usize,
+    pub vectors: usize,
+}
+
+/// One instruction set. A lane may also hold two bf16 values, four bytes or an integer.
 ///
 /// # Safety
 /// Every method needs a processor that has this instruction set. A pointer must be valid for
@@ -21,8 +29,23 @@ pub trait Simd {
     /// For each number of rows from one, the widest tile that fits the registers, in vectors.
     const TILE_WIDTHS: &'static [usize];
 
+    const WIDENED: Widened;
+
+    /// Whether it has `dot_pairs`. If not, bf16 values are widened before products.
+    const PAIRS: bool = false;
+
+    /// What `dot_bytes` adds to each weight, because its instruction wants one side unsigned.
+    const BYTE_OFFSET: i32 = 0;
+
+    /// The most rows in a tile of integer products.
+    const INTEGER_ROWS: usize;
+
     /// Whether `look_up` and `interleave` are quick enough for compact panels to pay.
     const SHUFFLES: bool = true;
+
+    /// Runs `work`, which must be `#[inline(always)]`, as a function of its own that is compiled
+    /// for this instruction set.
+    unsafe fn compiled<T>(work: impl FnOnce() -> T) -> T;
 
     unsafe fn splat(value: f32) -> Self::V;
     unsafe fn load(from: *const f32) -> Self::V;
@@ -33,6 +56,12 @@ pub trait Simd {
     unsafe fn div(a: Self::V, b: Self::V) -> Self::V;
     /// `a * b + c`.
     unsafe fn mul_add(a: Self::V, b: Self::V, c: Self::V) -> Self::V;
+    /// `value`, computed before any later load or pinned value. Where a tile fills the registers,
+    /// the compiler's own order of its steps spills sums or makes them wait for each other.
+    #[inline(always)]
+    unsafe fn pinned(value: Self::V) -> Self::V {
+        value
+    }
     /// `b` if either is NaN.
     unsafe fn max(a: Self::V, b: Self::V) -> Self::V;
     /// To the nearest integer, for magnitudes below 2^22.
@@ -44,8 +73,17 @@ pub trait Simd {
     /// The sum of the lanes, in a fixed order.
     unsafe fn sum(value: Self::V) -> f32;
     unsafe fn largest(value: Self::V) -> f32;
-    /// `sum` plus the dot product of each lane's two bf16 values in `a` and in `b`.
-    unsafe fn dot_pairs(sum: Self::V, a: Self::V, b: Self::V) -> Self::V;
+    /// `sum` plus the dot product of each lane's two bf16 values in `a` and in `b`. Needs `PAIRS`.
+    unsafe fn dot_pairs(_sum: Self::V, _a: Self::V, _b: Self::V) -> Self::V {
+        unreachable!("this instruction set widens bf16 values")
+    }
+    /// The integer `sum` plus the dot product of each lane's four signed bytes, none of them -128,
+    /// in `weights` (raised by `BYTE_OFFSET`) and in `inputs`.
+    unsafe fn dot_bytes(sum: Self::V, weights: Self::V, inputs: Self::V) -> Self::V;
+    /// The first of each lane's two bf16 values.
+    unsafe fn even(pairs: Self::V) -> Self::V;
+    /// The second.
+    unsafe fn odd(pairs: Self::V) -> Self::V;
     /// Thirty-two bf16 values: those of `low`, then those of `high`. Rounds to nearest even.
     unsafe fn narrow(low: Self::V, high: Self::V) -> Self::V;
     /// As `narrow`, but each lane holds its own `even` and `odd`.
@@ -55,7 +93,9 @@ pub trait Simd {
     /// Pairs the bytes of `low` and `high`: the first eight of each sixteen, and then the others.
     unsafe fn interleave(low: Self::V, high: Self::V) -> [Self::V; 2];
     unsafe fn from_bf16(from: *const u16) -> Self::V;
-    unsafe fn from_i8(from: *const i8) -> Self::V;
+    unsafe fn from_integers(integers: Self::V) -> Self::V;
+    /// Whole values from -127 to 127, as sixteen bytes.
+    unsafe fn store_bytes(to: *mut i8, value: Self::V);
     /// e4m3 values times [`FP8_SHIFT`]⁻¹, which is what moving their bits into an f32 gives.
     unsafe fn from_fp8(from: *const i8) -> Self::V;
 }
@@ -86,3 +126,15 @@ macro_rules! inlined {
     };
 }
 use inlined;
+
+/// Defines a function like [`Simd::compiled`], for the given target features.
+macro_rules! compiled_for {
+    ($name:ident $(, $features:literal)?) => {
+        $(#[target_feature(enable = $features)])?
+        #[inline(never)]
+        unsafe fn $name<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+    };
+}
+use compiled_for;

@@ -2,7 +2,7 @@
 
 use half::bf16;
 
-use super::{FP8_BITS, LANES, Simd, inlined};
+use super::{FP8_BITS, LANES, Simd, Widened, compiled_for, inlined};
 
 pub struct Portable;
 
@@ -31,16 +31,6 @@ fn mul_add(a: f32, b: f32, c: f32) -> f32 {
 }
 
 #[inline(always)]
-fn even(pair: f32) -> f32 {
-    f32::from_bits(pair.to_bits() << 16)
-}
-
-#[inline(always)]
-fn odd(pair: f32) -> f32 {
-    f32::from_bits(pair.to_bits() & !0xFFFF)
-}
-
-#[inline(always)]
 fn word(even: f32, odd: f32) -> f32 {
     let bits = |value| u32::from(bf16::from_f32(value).to_bits());
     f32::from_bits(bits(even) | bits(odd) << 16)
@@ -54,8 +44,12 @@ impl Simd for Portable {
 
     const TILE_WIDTHS: &'static [usize] =
         if cfg!(target_arch = "aarch64") { &[4, 2, 1, 1] } else { &[2, 1] };
-
+    const WIDENED: Widened =
+        Widened { rows: Self::TILE_WIDTHS.len(), first_rows: Self::TILE_WIDTHS.len(), vectors: 1 };
+    const INTEGER_ROWS: usize = 2;
     const SHUFFLES: bool = false;
+
+    compiled_for!(compiled);
 
     inlined! {
         fn splat(value: f32) -> V { [value; LANES] }
@@ -76,9 +70,16 @@ impl Simd for Portable {
         }
         fn sum(value: V) -> f32 { value.iter().sum() }
         fn largest(value: V) -> f32 { value.into_iter().fold(f32::NEG_INFINITY, f32::max) }
-        fn dot_pairs(sum: V, a: V, b: V) -> V {
-            lanes!(i => mul_add(odd(a[i]), odd(b[i]), mul_add(even(a[i]), even(b[i]), sum[i])))
+        fn dot_bytes(sum: V, weights: V, inputs: V) -> V {
+            // Shifts, where indexing would keep the compiler from using vectors.
+            let byte = |word: f32, at: u32| (word.to_bits() << (8 * at)).cast_signed() >> 24;
+            lanes!(i => {
+                let products = (0..4).map(|at| byte(weights[i], at) * byte(inputs[i], at));
+                f32::from_bits(sum[i].to_bits().wrapping_add_signed(products.sum()))
+            })
         }
+        fn even(pairs: V) -> V { lanes!(i => f32::from_bits(pairs[i].to_bits() << 16)) }
+        fn odd(pairs: V) -> V { lanes!(i => f32::from_bits(pairs[i].to_bits() & !0xFFFF)) }
         fn narrow(low: V, high: V) -> V {
             lanes!(i => {
                 let from = if i < LANES / 2 { &low } else { &high };
@@ -98,9 +99,12 @@ impl Simd for Portable {
             }))
         }
         fn from_bf16(from: *const u16) -> V {
-            lanes!(i => bf16::from_bits(from.add(i).read_unaligned()).to_f32())
+            lanes!(i => f32::from_bits(u32::from(from.add(i).read_unaligned()) << 16))
         }
-        fn from_i8(from: *const i8) -> V { lanes!(i => f32::from(*from.add(i))) }
+        fn from_integers(integers: V) -> V { lanes!(i => integers[i].to_bits().cast_signed() as f32) }
+        fn store_bytes(to: *mut i8, value: V) {
+            to.cast::<[i8; LANES]>().write(value.map(|lane| (lane + ROUNDER).to_bits() as i8))
+        }
         fn from_fp8(from: *const i8) -> V {
             lanes!(i => f32::from_bits((i32::from(*from.add(i)) << 20) as u32 & FP8_BITS))
         }

@@ -1,18 +1,24 @@
 //! Attention over one segment of keys, and the merging of segments.
 //!
-//! A strip of keys is `[key_dim / PER_WORD][16 tokens]` words. A strip of values is
-//! `[16 / PER_WORD][value_dim]` words, so at bf16 a word holds one column of two tokens. A state is
-//! `value_dim` weighted sums, the largest score and the total weight.
+//! A state is `value_dim` weighted sums, the largest score and the total weight.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use plimsoll_capacity::cpu::{SEGMENT, STRIP, TILE_ROWS, state};
 
-use super::Element;
 use super::element::exp2;
-use super::tile::{Right, Sides, product, row_tiles};
-use crate::isa::{LANES, Simd, prefetch};
+use super::strips::{Keys, Stream, Values};
+use super::tile::{self, Right, Sides, most_rows, row_tiles};
+use super::{Element, F32, widened, widens};
+use crate::isa::{LANES, Simd};
+
+/// The most queries that share one widening of a segment.
+const BAND: usize = 64;
+
+// A band's weights are a widened left side where they stand.
+const _: () = assert!(SEGMENT <= widened::DEPTH);
 
 /// Some queries against the keys of one segment.
 pub struct Segment<'a> {
@@ -34,93 +40,35 @@ pub struct Segment<'a> {
     pub merge: bool,
 }
 
-/// Prefetches strips one line after the other: memory serves one stream faster than several.
-struct Stream<'a> {
-    later: &'a [*const u32],
-    /// The words in a strip.
-    size: usize,
-    next: *const u32,
-    left: usize,
-}
-
-impl<'a> Stream<'a> {
-    #[inline(always)]
-    fn new(strips: &'a [*const u32], size: usize) -> Self {
-        Stream { later: strips, size, next: std::ptr::null(), left: 0 }
-    }
-
-    /// Asks for `C` more lines; returns whether there were any.
-    #[inline(always)]
-    fn advance<const C: usize>(&mut self) -> bool {
-        if self.left < C * LANES {
-            let Some((&strip, later)) = self.later.split_first() else { return false };
-            (self.next, self.left, self.later) = (strip, self.size, later);
-        }
-        for line in 0..C {
-            prefetch(self.next.wrapping_add(line * LANES).cast());
-        }
-        (self.next, self.left) = (self.next.wrapping_add(C * LANES), self.left - C * LANES);
-        true
+/// A band of rows times `right`. Where values are widened, the left side has been.
+#[inline(always)]
+unsafe fn product<I: Simd, E: Element>(
+    sides: Sides,
+    rows: usize,
+    right: &mut (impl Right<I> + Copy),
+    size: [usize; 2],
+) {
+    if const { widens::<I, E>() } {
+        widened::product::<I, _>(sides, rows, right, size);
+    } else {
+        tile::product::<I, E, TILE_ROWS>(sides, rows, right, size);
     }
 }
 
-/// Each strip of keys is one vector of a product's right side.
-struct Keys<'a, const PREFETCH: bool> {
-    strips: &'a [*const u32],
-    depth: usize,
-    stream: Stream<'a>,
-}
-
-impl<I: Simd, const PREFETCH: bool> Right<I> for Keys<'_, PREFETCH> {
-    #[inline(always)]
-    unsafe fn each<const C: usize>(
-        &mut self,
-        first: usize,
-        mut step: impl FnMut(usize, [I::V; C]),
-    ) {
-        let strips: [*const u32; C] = *self.strips.as_ptr().add(first).cast();
-        for k in 0..self.depth {
-            let mut vectors = [I::splat(0.0); C];
-            for (vector, strip) in vectors.iter_mut().zip(strips) {
-                *vector = I::load(strip.add(k * LANES).cast());
-            }
-            if PREFETCH {
-                self.stream.advance::<C>();
-            }
-            step(k, vectors);
-        }
+/// A band of queries times `keys`. `spare` has room for the queries, if they have to be widened.
+#[inline(always)]
+unsafe fn score_band<I: Simd, E: Element, const PREFETCH: bool>(
+    mut sides: Sides,
+    rows: usize,
+    keys: &mut Keys<PREFETCH>,
+    spare: *mut u32,
+) {
+    let size = [sides.left_stride, keys.strips.len()];
+    if const { widens::<I, E>() } {
+        widened::widen::<I>(sides, rows, 2 * sides.left_stride, spare);
+        sides.left = spare;
     }
-}
-
-/// The strips of values, one after the other, are a product's depth.
-struct Values<'a, E, const PREFETCH: bool> {
-    strips: &'a [*const u32],
-    width: usize,
-    stream: Stream<'a>,
-    element: PhantomData<E>,
-}
-
-impl<I: Simd, E: Element, const PREFETCH: bool> Right<I> for Values<'_, E, PREFETCH> {
-    #[inline(always)]
-    unsafe fn each<const C: usize>(
-        &mut self,
-        first: usize,
-        mut step: impl FnMut(usize, [I::V; C]),
-    ) {
-        let depth = STRIP / E::PER_WORD;
-        for (index, strip) in self.strips.iter().enumerate() {
-            for k in 0..depth {
-                let mut vectors = [I::splat(0.0); C];
-                for (c, vector) in vectors.iter_mut().enumerate() {
-                    *vector = I::load(strip.add(k * self.width + (first + c) * LANES).cast());
-                }
-                if PREFETCH {
-                    self.stream.advance::<C>();
-                }
-                step(index * depth + k, vectors);
-            }
-        }
-    }
+    product::<I, E>(sides, rows, keys, size);
 }
 
 /// The products of `queries` (`[rows][key_dim]`) with the keys, into `out` (`[rows][SEGMENT]`).
@@ -134,12 +82,15 @@ pub unsafe fn score<I: Simd, E: Element>(
     keys: &[*const u32],
     out: &mut [f32],
 ) {
+    const SPARE: usize = BAND / 2 * widened::STRIDE;
     let depth = key_dim / E::PER_WORD;
     let rows = queries.len() / depth;
     let sides = replacing(queries.as_ptr(), depth, &mut out[..rows * SEGMENT], SEGMENT);
-    for tile in row_tiles::<I, TILE_ROWS>(rows) {
-        let mut right = Keys::<false> { strips: keys, depth, stream: Stream::new(&[], 0) };
-        product::<I, E, TILE_ROWS>(sides.skip(tile.start), tile.len(), &mut right, keys.len());
+    let mut spare = MaybeUninit::<[u32; SPARE]>::uninit();
+    for band in bands::<I, E>(rows, SPARE / widened::row_words(key_dim)) {
+        let mut keys = Keys::<false> { strips: keys, stream: Stream::new(&[], 0) };
+        let sides = sides.skip(band.start);
+        score_band::<I, E, false>(sides, band.len(), &mut keys, spare.as_mut_ptr().cast());
     }
 }
 
@@ -148,61 +99,72 @@ fn replacing(left: *const u32, left_stride: usize, out: &mut [f32], out_stride: 
     Sides { left, left_stride, out: out.as_mut_ptr(), out_stride, accumulate: false }
 }
 
-/// Reduces one segment from a fresh state for each query. `tile` is scratch of
-/// `TILE_ROWS * (2 * SEGMENT + state(value_dim))` values.
+/// The queries that go through a segment together: one tile, or as many as `fit` when widened.
+#[inline(always)]
+fn bands<I: Simd, E: Element>(rows: usize, fit: usize) -> impl Iterator<Item = Range<usize>> {
+    row_tiles(rows, if widens::<I, E>() { fit.min(BAND) } else { most_rows::<I>(TILE_ROWS) })
+}
+
+/// Reduces one segment from a fresh state for each query. `room` is scratch of at least
+/// `TILE_ROWS * (2 * SEGMENT + state(value_dim))` values, and `key_dim - value_dim` more. More room
+/// may be faster, and changes no bit.
 ///
 /// # Safety
 /// [`Simd`]'s contract; there are at most `SEGMENT / STRIP` strips of each kind, each valid.
 #[inline(always)]
-pub unsafe fn attend<I: Simd, E: Element>(job: &Segment, states: &mut [f32], tile: &mut [f32]) {
-    for rows in row_tiles::<I, TILE_ROWS>(job.queries.len() * E::PER_WORD / job.key_dim) {
-        // The first tile prefetches the next segment, so that the others are left alone.
+pub unsafe fn attend<I: Simd, E: Element>(job: &Segment, states: &mut [f32], room: &mut [f32]) {
+    let each = widened::STRIDE + widened::row_words(job.key_dim) + state(job.value_dim);
+    for rows in bands::<I, E>(job.queries.len() * E::PER_WORD / job.key_dim, room.len() / each) {
+        // The first band prefetches the next segment, so that the others are left alone.
         if rows.start == 0 {
-            attend_tile::<I, E, true>(job, rows, states, tile);
+            attend_band::<I, E, true>(job, rows, states, room);
         } else {
-            attend_tile::<I, E, false>(job, rows, states, tile);
+            attend_band::<I, E, false>(job, rows, states, room);
         }
     }
 }
 
 #[inline(always)]
-unsafe fn attend_tile<I: Simd, E: Element, const PREFETCH: bool>(
+unsafe fn attend_band<I: Simd, E: Element, const PREFETCH: bool>(
     job: &Segment,
     rows: Range<usize>,
     states: &mut [f32],
-    tile: &mut [f32],
+    room: &mut [f32],
 ) {
     let (depth, width, size) = (job.key_dim / E::PER_WORD, job.value_dim, state(job.value_dim));
-    let (scores, tile) = tile.split_at_mut(TILE_ROWS * SEGMENT);
-    let (weights, fresh) = tile.split_at_mut(TILE_ROWS * SEGMENT);
-    let weights = weights.as_mut_ptr().cast::<u32>();
+    // Widened, the weights stay f32 and replace the scores, and the spare part holds the queries.
+    let [stride, spare] = match widens::<I, E>() {
+        true => [widened::STRIDE, widened::row_words(job.key_dim)],
+        false => [SEGMENT; 2],
+    };
+    let (scores, room) = room.split_at_mut(rows.len() * stride);
+    let (spare, fresh) = room.split_at_mut(rows.len() * spare);
+    let sides = replacing(job.queries.as_ptr().add(rows.start * depth), depth, scores, stride);
+    let (scores, spare) = (sides.out, spare.as_mut_ptr().cast::<u32>());
+    let weights = if widens::<I, E>() { scores.cast() } else { spare };
     let scale = job.scale * std::f32::consts::LOG2_E;
-    let mut visible = [job.keys.len() * STRIP; TILE_ROWS];
-    if job.visible < job.keys.len() * STRIP {
-        for (visible, row) in visible.iter_mut().zip(rows.clone()) {
-            *visible = (job.visible + row / job.group).min(*visible);
-        }
-    }
-    let visible = &visible[..rows.len()];
-    let strips = visible[rows.len() - 1].div_ceil(STRIP);
+    let all = job.keys.len() * STRIP;
+    let visible = |row: usize| match job.visible < all {
+        true => (job.visible + (rows.start + row) / job.group).min(all),
+        false => all,
+    };
+    let strips = visible(rows.len() - 1).div_ceil(STRIP);
     let states = &mut states[rows.start * size..rows.end * size];
     let target = if job.merge { &mut fresh[..states.len()] } else { &mut *states };
 
-    let sides = replacing(job.queries.as_ptr().add(rows.start * depth), depth, scores, SEGMENT);
     let stream = Stream::new(job.ahead[0], STRIP * depth);
-    let mut keys = Keys::<PREFETCH> { strips: &job.keys[..strips], depth, stream };
-    product::<I, E, TILE_ROWS>(sides, rows.len(), &mut keys, strips);
+    let mut keys = Keys::<PREFETCH> { strips: &job.keys[..strips], stream };
+    score_band::<I, E, PREFETCH>(sides, rows.len(), &mut keys, spare);
     while PREFETCH && keys.stream.advance::<1>() {}
 
-    let mut largest = [0.0; TILE_ROWS];
-    for (row, &count) in visible.iter().enumerate() {
-        largest[row] = maximum::<I>(scores.as_ptr().add(row * SEGMENT), count) * scale;
+    for row in 0..rows.len() {
+        target[row * size + width] = maximum::<I>(scores.add(row * stride), visible(row)) * scale;
     }
-    for (row, &count) in visible.iter().enumerate() {
-        let (from, to) = (scores.as_ptr().add(row * SEGMENT), weights.add(row * SEGMENT));
-        target[row * size + width] = largest[row];
+    for row in 0..rows.len() {
+        let (from, to) = (scores.add(row * stride), weights.add(row * stride));
+        let largest = target[row * size + width];
         target[row * size + width + 1] =
-            weigh::<I, E>(from, to, count, strips, scale, largest[row]);
+            weigh::<I, E>(from, to, visible(row), strips, scale, largest);
     }
 
     let stream = Stream::new(job.ahead[1], STRIP * width / E::PER_WORD);
@@ -212,12 +174,8 @@ unsafe fn attend_tile<I: Simd, E: Element, const PREFETCH: bool>(
         stream,
         element: PhantomData,
     };
-    product::<I, E, TILE_ROWS>(
-        replacing(weights, SEGMENT, target, size),
-        rows.len(),
-        &mut values,
-        width / LANES,
-    );
+    let sides = replacing(weights, stride, target, size);
+    product::<I, E>(sides, rows.len(), &mut values, [strips * STRIP / E::PER_WORD, width / LANES]);
     while PREFETCH && values.stream.advance::<1>() {}
     if job.merge {
         for (state, fresh) in states.chunks_exact_mut(size).zip(fresh.chunks_exact(size)) {
@@ -258,7 +216,11 @@ unsafe fn weigh<I: Simd, E: Element>(
             high = I::keep(high, count.saturating_sub(at + LANES), zero);
         }
         total = I::add(total, I::add(low, high));
-        E::store::<I>(weights.add(at / E::PER_WORD), low, high);
+        if widens::<I, E>() {
+            F32::store::<I>(weights.add(at), low, high);
+        } else {
+            E::store::<I>(weights.add(at / E::PER_WORD), low, high);
+        }
     }
     I::sum(total)
 }

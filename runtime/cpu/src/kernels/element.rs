@@ -4,7 +4,7 @@ use crate::isa::{LANES, Simd};
 
 /// What differs between the precisions. The methods' contract is [`Simd`]'s.
 #[allow(clippy::missing_safety_doc)]
-pub trait Element {
+pub trait Element: Copy {
     const PER_WORD: usize;
 
     /// `sum` plus the dot product of each lane's word in `a` and in `b`.
@@ -17,6 +17,7 @@ pub trait Element {
     unsafe fn exp2<I: Simd>(x: I::V) -> I::V;
 }
 
+#[derive(Clone, Copy)]
 pub struct Bf16;
 
 impl Element for Bf16 {
@@ -39,6 +40,7 @@ impl Element for Bf16 {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct F32;
 
 impl Element for F32 {
@@ -46,7 +48,7 @@ impl Element for F32 {
 
     #[inline(always)]
     unsafe fn dot<I: Simd>(sum: I::V, a: I::V, b: I::V) -> I::V {
-        I::mul_add(a, b, sum)
+        I::pinned(I::mul_add(a, b, sum))
     }
 
     #[inline(always)]

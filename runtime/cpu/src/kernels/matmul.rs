@@ -1,43 +1,11 @@
-//! Rows times packed panels.
-//!
-//! A plain panel is `[depth][32]` words. A quantised one is `[inputs / 32]` blocks, each its scales
-//! and then `[32 inputs][32 outputs]` bytes. A quantised weight stands for `value * scale`, rounded
-//! to the precision, whether it is expanded in registers or into a plain panel first.
+//! Rows times packed panels: how each form of panel meets each kind of multiplier.
 
-use plimsoll_capacity::cpu::{Format, LINE, PANEL, TILE_ROWS};
+use plimsoll_capacity::cpu::{Format, PANEL, TILE_ROWS};
 
-use super::tile::{Right, Sides, product, row_tiles};
-use super::{Bf16, Element};
-use crate::compact;
-use crate::isa::{FP8_SHIFT, LANES, Simd, prefetch};
-
-/// Memory that the thread will read next. A kernel prefetches it evenly over its own running time,
-/// so that the memory bus works while the multipliers do.
-#[derive(Clone, Copy)]
-pub struct Ahead {
-    pub start: *const u8,
-    pub bytes: usize,
-}
-
-/// A prefetch stream's position, and how far it moves at each call.
-struct Stream {
-    next: *const u8,
-    stride: usize,
-}
-
-impl Stream {
-    /// Covers `ahead` in `calls` calls, or as much of its start as that many lines do.
-    #[inline(always)]
-    fn new(ahead: Ahead, calls: usize) -> Stream {
-        Stream { next: ahead.start, stride: ahead.bytes.div_ceil(calls).min(LINE) }
-    }
-
-    #[inline(always)]
-    fn advance(&mut self) {
-        prefetch(self.next);
-        self.next = self.next.wrapping_add(self.stride);
-    }
-}
+use super::panels::{Ahead, Compact, Fp8, Panels, Plain, Stream};
+use super::tile::{Sides, most_rows, product, row_tiles};
+use super::{Element, widened};
+use crate::isa::{LANES, Simd};
 
 /// `rows` rows of `inputs` values times `panels` consecutive panels.
 #[derive(Clone, Copy)]
@@ -45,225 +13,132 @@ pub struct Product {
     pub sides: Sides,
     pub rows: usize,
     pub inputs: usize,
+    pub format: Format,
+    /// Its plain panels are [`crate::compact`] ones, which only kernels that compact can read.
+    pub compact: bool,
     pub right: *const u8,
     pub panels: usize,
     pub ahead: Ahead,
+    /// The last product in this room had the same left side, and nothing has used the room since.
+    pub again: bool,
 }
 
-struct PlainPanels {
-    start: *const f32,
-    depth: usize,
-    stream: Stream,
-}
-
-impl<I: Simd> Right<I> for PlainPanels {
-    #[inline(always)]
-    unsafe fn each<const C: usize>(
-        &mut self,
-        first: usize,
-        mut step: impl FnMut(usize, [I::V; C]),
-    ) {
-        let panel = self.depth * PANEL;
-        let start = self.start.add(first / 2 * panel + first % 2 * LANES);
-        for k in 0..self.depth {
-            let mut vectors = [I::splat(0.0); C];
-            for (c, vector) in vectors.iter_mut().enumerate() {
-                *vector = I::load(start.add(c / 2 * panel + k * PANEL + c % 2 * LANES));
-                self.stream.advance();
-            }
-            step(k, vectors);
-        }
-    }
-}
-
-/// # Safety
-/// [`Simd`]'s contract; `job`'s pointers are valid for its sizes, and its panels are plain.
-#[inline(always)]
-pub unsafe fn multiply<I: Simd, E: Element>(job: &Product) {
-    let (depth, vectors) = (job.inputs / E::PER_WORD, 2 * job.panels);
-    let tiles = row_tiles::<I, TILE_ROWS>(job.rows);
-    let stream = Stream::new(job.ahead, tiles.len() * depth * vectors);
-    let mut right = PlainPanels { start: job.right.cast(), depth, stream };
-    for tile in tiles {
-        product::<I, E, TILE_ROWS>(job.sides.skip(tile.start), tile.len(), &mut right, vectors);
-    }
-}
-
-/// Panels in the form of [`compact`].
-struct CompactPanels {
-    start: *const u8,
-    inputs: usize,
-    stream: Stream,
-}
-
-impl<I: Simd> Right<I> for CompactPanels {
-    #[inline(always)]
-    unsafe fn each<const C: usize>(
-        &mut self,
-        first: usize,
-        mut step: impl FnMut(usize, [I::V; C]),
-    ) {
-        let (size, header) =
-            (compact::panel_bytes(self.inputs), compact::header_bytes(self.inputs));
-        let panels = [0, 1].map(|panel| self.start.wrapping_add((first / 2 + panel) * size));
-        let mut spare =
-            panels.map(|panel| panel.wrapping_add(header + self.inputs / 4 * compact::GROUP));
-        for group in 0..self.inputs / 4 {
-            let lines = header + group * compact::GROUP;
-            let mut high = [[I::splat(0.0); 2]; 2];
-            for (index, &panel) in panels.iter().enumerate().take(C.div_ceil(2)) {
-                let bytes = I::load(panel.add(lines + 2 * LINE).cast());
-                let marks = *panel.add(compact::TABLE + group / compact::GROUPS_A_BLOCK);
-                high[index] = [I::look_up(panel, bytes, false), I::look_up(panel, bytes, true)];
-                if marks >> (group % compact::GROUPS_A_BLOCK) & 1 == 1 {
-                    std::hint::cold_path();
-                    high[index] = [bytes, I::load(spare[index].cast())];
-                    spare[index] = spare[index].add(LINE);
-                }
-            }
-            #[allow(clippy::needless_range_loop)]
-            for word in 0..2 {
-                let mut vectors = [I::splat(0.0); C];
-                for (c, vector) in vectors.iter_mut().enumerate() {
-                    let low = I::load(panels[c / 2].add(lines + word * LINE).cast());
-                    let [left, right] = I::interleave(low, high[c / 2][word]);
-                    *vector = if (if C == 1 { first } else { c }) % 2 == 0 { left } else { right };
-                    self.stream.advance();
-                }
-                step(2 * group + word, vectors);
-            }
-        }
-    }
-}
-
-/// The most rows in a tile whose weights are decoded in registers, which leaves fewer for sums.
+/// The most rows in a tile whose pairs are decoded in registers, which leaves fewer for sums.
 const DECODING_ROWS: usize = 4;
+/// The most rows for which decoding compact panels anew for each tile beats unpacking them first.
+const COMPACT_ROWS: usize = 24;
 
-/// `job` with its right side decoded in registers, anew for each tile.
-#[inline(always)]
-unsafe fn multiply_decoding<I: Simd, R: Right<I>>(job: &Product, right: impl FnOnce(Stream) -> R) {
-    let (tiles, vectors) = (row_tiles::<I, DECODING_ROWS>(job.rows), 2 * job.panels);
-    let mut right = right(Stream::new(job.ahead, tiles.len() * job.inputs / 2 * vectors));
-    for tile in tiles {
-        product::<I, Bf16, DECODING_ROWS>(
-            job.sides.skip(tile.start),
-            tile.len(),
-            &mut right,
-            vectors,
-        );
-    }
-}
-
-/// # Safety
-/// As [`multiply`], but the panels are compact and the rows bf16.
-#[inline(always)]
-pub unsafe fn multiply_compact<I: Simd>(job: &Product) {
-    multiply_decoding::<I, _>(job, |stream| CompactPanels {
-        start: job.right,
-        inputs: job.inputs,
-        stream,
-    });
-}
-
-/// Turns one compact panel into the plain one that fills `plain`.
+/// `room` is scratch of at least two plain panels, unless they are plain f32 already. More room may
+/// be faster, and changes no bit.
 ///
 /// # Safety
-/// [`Simd`]'s contract; `panel` is what [`compact::compress`] made of a panel of that size.
+/// [`Simd`]'s contract; `job`'s pointers are valid for its sizes, and its panels are not int8.
 #[inline(always)]
-pub unsafe fn restore<I: Simd>(panel: *const u8, plain: &mut [u32]) {
-    let stream = Stream::new(Ahead { start: panel, bytes: 0 }, 1);
-    let mut right = CompactPanels { start: panel, inputs: plain.len() * 2 / PANEL, stream };
-    Right::<I>::each::<2>(
-        &mut right,
-        0,
+pub unsafe fn multiply<I: Simd, E: Element>(job: &Product, room: &mut [u32]) {
+    let is_compact = I::SHUFFLES && E::PER_WORD == 2 && job.compact;
+    if const { super::widens::<I, E>() } {
+        match job.format {
+            Format::Fp8 => widening::<I, Fp8<E>>(job, room),
+            _ if is_compact => widening::<I, Compact>(job, room),
+            _ => widening::<I, Plain<E>>(job, room),
+        }
+    } else {
+        match job.format {
+            Format::Fp8 => unpacking::<I, E, Fp8<E>>(job, room),
+            _ if is_compact && job.rows > COMPACT_ROWS => unpacking::<I, E, Compact>(job, room),
+            _ if is_compact => directly::<I, E, Compact, DECODING_ROWS>(job),
+            _ => directly::<I, E, Plain<E>, TILE_ROWS>(job),
+        }
+    }
+}
+
+/// Each tile of at most `MOST` rows reads the panels themselves.
+#[inline(always)]
+unsafe fn directly<I: Simd, E: Element, P: Panels<I>, const MOST: usize>(job: &Product) {
+    I::compiled(
         #[inline(always)]
-        |k, [left, right]| {
-            I::store(plain.as_mut_ptr().add(k * PANEL).cast(), left);
-            I::store(plain.as_mut_ptr().add(k * PANEL + LANES).cast(), right);
+        || {
+            let (job, tiles) = (*job, row_tiles(job.rows, most_rows::<I>(MOST)));
+            let [depth, vectors] = [job.inputs / E::PER_WORD, 2 * job.panels];
+            let stream = Stream::new(job.ahead, tiles.len() * depth * vectors);
+            let mut right = P::new(job.right, job.inputs, stream);
+            for tile in tiles {
+                let sides = job.sides.skip(tile.start);
+                product::<I, E, MOST>(sides, tile.len(), &mut right, [depth, vectors]);
+            }
         },
     );
 }
 
-const INT8_BLOCK: usize = Format::Int8.block(2);
-const INT8_SCALES: usize = INT8_BLOCK - PANEL * PANEL;
-
-struct Int8Panels {
-    start: *const u8,
-    blocks: usize,
-    stream: Stream,
-}
-
-impl<I: Simd> Right<I> for Int8Panels {
-    #[inline(always)]
-    unsafe fn each<const C: usize>(
-        &mut self,
-        first: usize,
-        mut step: impl FnMut(usize, [I::V; C]),
-    ) {
-        let panel = self.blocks * INT8_BLOCK;
-        for block in 0..self.blocks {
-            let start = self.start.add(first / 2 * panel + block * INT8_BLOCK);
-            let column = |c: usize| (first % 2 + c % 2) * LANES;
-            let mut scales = [I::splat(0.0); C];
-            for (c, scale) in scales.iter_mut().enumerate() {
-                *scale = I::from_bf16(start.add(c / 2 * panel).cast::<u16>().add(column(c)));
-            }
-            for k in 0..PANEL / 2 {
-                let mut vectors = scales;
-                for (c, vector) in vectors.iter_mut().enumerate() {
-                    let at = start.add(c / 2 * panel + INT8_SCALES + 2 * k * PANEL + column(c));
-                    let even = I::mul(I::from_i8(at.cast()), *vector);
-                    *vector = I::pair(even, I::mul(I::from_i8(at.add(PANEL).cast()), *vector));
-                    self.stream.advance();
-                }
-                step(block * PANEL / 2 + k, vectors);
-            }
+/// Two panels at a time are made plain first.
+#[inline(always)]
+unsafe fn unpacking<I: Simd, E: Element, P: Panels<I>>(job: &Product, room: &mut [u32]) {
+    let words = PANEL * job.inputs / E::PER_WORD;
+    for first in (0..job.panels).step_by(2) {
+        let panels = (job.panels - first).min(2);
+        let plain = &mut room[..panels * words];
+        for (panel, plain) in (first..).zip(plain.chunks_exact_mut(words)) {
+            unpack::<I, E, P>(job.right.add(panel * P::bytes(job.inputs)), plain);
         }
+        let sides = Sides { out: job.sides.out.add(first * PANEL), ..job.sides };
+        let right = plain.as_ptr().cast();
+        directly::<I, E, Plain<E>, TILE_ROWS>(&Product { sides, right, panels, ..*job });
     }
 }
 
-/// # Safety
-/// As [`multiply`], but the panels are int8 and the rows bf16.
-#[inline(always)]
-pub unsafe fn multiply_int8<I: Simd>(job: &Product) {
-    multiply_decoding::<I, _>(job, |stream| Int8Panels {
-        start: job.right,
-        blocks: job.inputs / PANEL,
-        stream,
-    });
-}
-
-/// Turns whole quantised blocks into plain ones.
+/// Turns one panel into the plain one that fills `plain`.
 ///
 /// # Safety
-/// [`Simd`]'s contract.
+/// [`Simd`]'s contract; `panel` has `P`'s form and that many inputs.
 #[inline(always)]
-pub unsafe fn expand<I: Simd, E: Element>(format: Format, blocks: &[u8], plain: &mut [u32]) {
-    let element = 4 / E::PER_WORD;
-    let plain = plain.chunks_exact_mut(PANEL * PANEL / E::PER_WORD);
-    for (block, plain) in blocks.chunks_exact(format.block(element)).zip(plain) {
-        let (scales, values) = block.split_at(block.len() - PANEL * PANEL);
-        for column in [0, LANES] {
-            let scale = match format {
-                Format::Fp8 => I::splat(scales.as_ptr().cast::<f32>().read_unaligned()),
-                _ => I::from_bf16(scales.as_ptr().cast::<u16>().add(column)),
-            };
-            for k in 0..PANEL / E::PER_WORD {
-                let at = values.as_ptr().add(k * E::PER_WORD * PANEL + column);
-                let mut word = weights::<I>(format, at, scale);
-                if E::PER_WORD == 2 {
-                    word = I::pair(word, weights::<I>(format, at.add(PANEL), scale));
-                }
-                I::store(plain.as_mut_ptr().add(k * PANEL + column).cast(), word);
-            }
-        }
-    }
+pub unsafe fn unpack<I: Simd, E: Element, P: Panels<I>>(panel: *const u8, plain: &mut [u32]) {
+    let (depth, to) = (plain.len() / PANEL, plain.as_mut_ptr());
+    let stream = Stream::new(Ahead { start: panel, bytes: 0 }, 1);
+    P::new(panel, depth * E::PER_WORD, stream).each::<2>(
+        0,
+        0..depth,
+        #[inline(always)]
+        |k, [left, right]| {
+            I::store(to.add(k * PANEL).cast(), left);
+            I::store(to.add(k * PANEL + LANES).cast(), right);
+        },
+    );
 }
 
 #[inline(always)]
-unsafe fn weights<I: Simd>(format: Format, at: *const u8, scale: I::V) -> I::V {
-    match format {
-        Format::Fp8 => I::mul(I::mul(I::from_fp8(at.cast()), I::splat(FP8_SHIFT)), scale),
-        _ => I::mul(I::from_i8(at.cast()), scale),
+unsafe fn widening<I: Simd, P: Panels<I>>(job: &Product, room: &mut [u32]) {
+    let size = [job.inputs / 2, 2 * job.panels];
+    each_band(
+        job,
+        room,
+        widened::row_words(job.inputs),
+        #[inline(always)]
+        |sides, rows, to| widened::widen::<I>(sides, rows, job.inputs, to),
+        #[inline(always)]
+        |sides, rows| {
+            let stream = Stream::new(job.ahead, widened::prefetches::<I>(rows, size));
+            widened::product::<I, P>(sides, rows, &mut P::new(job.right, job.inputs, stream), size);
+        },
+    );
+}
+
+/// For a left side that is multiplied in another form, of `row_words` a row: `convert`s as many rows
+/// as fit into `room`, unless they are still there, and gives them to `multiply`.
+#[inline(always)]
+pub fn each_band(
+    job: &Product,
+    room: &mut [u32],
+    row_words: usize,
+    convert: impl Fn(Sides, usize, *mut u32),
+    multiply: impl Fn(Sides, usize),
+) {
+    let bands = row_tiles(job.rows, room.len() / row_words);
+    let (is_there, left) = (job.again && bands.len() == 1, room.as_mut_ptr());
+    for band in bands {
+        let sides = job.sides.skip(band.start);
+        if !is_there {
+            convert(sides, band.len(), left);
+        }
+        multiply(Sides { left, left_stride: row_words, ..sides }, band.len());
     }
 }

@@ -1,20 +1,27 @@
 //! The vector kernels, compiled once for each instruction set and precision.
 
 mod attention;
+mod bare;
 mod element;
+pub mod integer;
 mod matmul;
+mod panels;
 mod rows;
+mod strips;
 mod tile;
+mod widened;
 
 pub use attention::Segment;
 use element::{Bf16, Element, F32};
-pub use matmul::{Ahead, Product};
-use plimsoll_capacity::cpu::Format;
+pub use matmul::Product;
+pub use panels::Ahead;
+use plimsoll_capacity::cpu::{Format, ROW_BLOCK};
 pub use rows::Pairing;
 pub use tile::Sides;
 
 use crate::Error;
 use crate::isa::Simd;
+use crate::isa::portable::Portable;
 
 /// The variable that forces an instruction set.
 const ISA_VARIABLE: &str = "PLIMSOLL_CPU_ISA";
@@ -48,13 +55,13 @@ impl Precision {
 pub struct Kernels {
     pub isa: &'static str,
     pub precision: Precision,
-    pub multiply: unsafe fn(&Product),
     /// Whether plain matrices are better kept as [`crate::compact`] panels.
     pub compacts: bool,
-    pub multiply_compact: unsafe fn(&Product),
+    /// Whether products go by way of f32.
+    pub widens: bool,
+    pub multiply: unsafe fn(&Product, &mut [u32]),
+    pub integers: Integers,
     pub restore: unsafe fn(*const u8, &mut [u32]),
-    pub multiply_int8: unsafe fn(&Product),
-    pub expand: fn(Format, &[u8], &mut [u32]),
     pub score: unsafe fn(&[u32], usize, &[*const u32], &mut [f32]),
     pub attend: unsafe fn(&Segment, &mut [f32], &mut [f32]),
     pub merge: fn(&mut [f32], &[f32]),
@@ -68,75 +75,117 @@ pub struct Kernels {
     pub largest: fn(&[f32]) -> f32,
     pub find: fn(&[f32], f32) -> Option<usize>,
     pub exponentiate: fn(&[f32], f32, f32, &mut [f32]) -> f32,
+    pub bare: fn(usize) -> usize,
 }
 
-/// A pointer to `$kernel`, compiled with `$features`.
+/// The kernels for int8 weights. Those of AVX2 and of VNNI give the same bits.
+#[derive(Clone, Copy)]
+pub struct Integers {
+    pub multiply: unsafe fn(&Product, &mut [u32]),
+    pub bare: fn(usize) -> usize,
+}
+
+/// Whether `I` multiplies values of `E` as f32, after [`widened`].
+const fn widens<I: Simd, E: Element>() -> bool {
+    E::PER_WORD == 2 && !I::PAIRS
+}
+
+/// A pointer to `$kernel`, compiled for `$i`.
 macro_rules! compiled {
-    ([$($features:literal)?] $kernel:expr, ($($name:ident: $type:ty),*) $(-> $result:ty)?) => {{
-        $(#[target_feature(enable = $features)])?
-        unsafe fn compiled($($name: $type),*) $(-> $result)? {
-            $kernel($($name),*)
-        }
+    ($i:ty, $kernel:expr, $($name:ident),*) => {
         // SAFETY: a table is built only after its features are detected, and the entries that
         // ask for more than that are declared `unsafe`.
-        |$($name),*| unsafe { compiled($($name),*) }
-    }};
-}
-
-macro_rules! table {
-    ($isa:literal, $i:ty, $f:tt, $precision:ident) => {
-        Kernels {
-            isa: $isa,
-            precision: Precision::$precision,
-            multiply: compiled!($f matmul::multiply::<$i, $precision>, (job: &Product)),
-            compacts: <$i as Simd>::SHUFFLES && Precision::$precision == Precision::Bf16,
-            multiply_compact: compiled!($f matmul::multiply_compact::<$i>, (job: &Product)),
-            restore: compiled!($f matmul::restore::<$i>, (panel: *const u8, plain: &mut [u32])),
-            multiply_int8: compiled!($f matmul::multiply_int8::<$i>, (job: &Product)),
-            expand: compiled!($f matmul::expand::<$i, $precision>, (format: Format, from: &[u8], to: &mut [u32])),
-            score: compiled!($f attention::score::<$i, $precision>, (queries: &[u32], dim: usize, keys: &[*const u32], out: &mut [f32])),
-            attend: compiled!($f attention::attend::<$i, $precision>, (job: &Segment, states: &mut [f32], tile: &mut [f32])),
-            merge: compiled!($f attention::merge::<$i>, (state: &mut [f32], next: &[f32])),
-            finish: compiled!($f attention::finish::<$i, $precision>, (state: &[f32], out: &mut [u32])),
-            normalise: compiled!($f rows::normalise::<$i>, (row: &mut [f32], gain: &[f32], eps: f32)),
-            narrow: compiled!($f rows::narrow::<$i, $precision>, (row: &[f32], out: &mut [u32])),
-            rotate: compiled!($f rows::rotate::<$i>, (row: &mut [f32], angles: &[f32], pairing: Pairing)),
-            swiglu: compiled!($f rows::swiglu::<$i, $precision>, (sums: &[f32], out: *mut u32, stride: usize)),
-            add_scaled: compiled!($f rows::add_scaled::<$i>, (sum: &mut [f32], row: &[f32], weight: f32)),
-            add_positive: compiled!($f rows::add_positive::<$i>, (sum: &mut [f32], row: &[f32], weight: f32)),
-            largest: compiled!($f rows::largest::<$i>, (logits: &[f32]) -> f32),
-            find: compiled!($f rows::find::<$i>, (logits: &[f32], floor: f32) -> Option<usize>),
-            exponentiate: compiled!($f rows::exponentiate::<$i>, (logits: &[f32], largest: f32, temperature: f32, out: &mut [f32]) -> f32),
-        }
+        |$($name),*| unsafe { <$i>::compiled(#[inline(always)] move || $kernel($($name),*)) }
     };
 }
 
-macro_rules! tables {
-    ($precision:expr, $isa:literal, $i:ty, $features:tt) => {
-        match $precision {
-            Precision::Bf16 => table!($isa, $i, $features, Bf16),
-            Precision::F32 => table!($isa, $i, $features, F32),
+impl Integers {
+    /// # Safety
+    /// The processor has the instruction set.
+    unsafe fn of<I: Simd>() -> Integers {
+        Integers {
+            multiply: compiled!(I, integer::multiply::<I>, job, room),
+            bare: compiled!(I, bare::integers::<I>, rounds),
         }
-    };
+    }
 }
 
 impl Kernels {
+    /// # Safety
+    /// The processor has the instruction set.
+    unsafe fn of<I: Simd, E: Element>(isa: &'static str, integers: Integers) -> Kernels {
+        Kernels {
+            isa,
+            precision: if E::PER_WORD == 2 { Precision::Bf16 } else { Precision::F32 },
+            compacts: I::SHUFFLES && E::PER_WORD == 2,
+            widens: widens::<I, E>(),
+            multiply: compiled!(I, matmul::multiply::<I, E>, job, room),
+            integers,
+            restore: compiled!(I, matmul::unpack::<I, Bf16, panels::Compact>, panel, plain),
+            score: compiled!(I, attention::score::<I, E>, queries, dim, keys, out),
+            attend: compiled!(I, attention::attend::<I, E>, job, states, room),
+            merge: compiled!(I, attention::merge::<I>, state, next),
+            finish: compiled!(I, attention::finish::<I, E>, state, out),
+            normalise: compiled!(I, rows::normalise::<I>, row, gain, eps),
+            narrow: compiled!(I, rows::narrow::<I, E>, row, out),
+            rotate: compiled!(I, rows::rotate::<I>, row, angles, pairing),
+            swiglu: compiled!(I, rows::swiglu::<I, E>, sums, out, stride),
+            add_scaled: compiled!(I, rows::add_scaled::<I>, sum, row, weight),
+            add_positive: compiled!(I, rows::add_positive::<I>, sum, row, weight),
+            largest: compiled!(I, rows::largest::<I>, logits),
+            find: compiled!(I, rows::find::<I>, logits, floor),
+            exponentiate: compiled!(I, rows::exponentiate::<I>, logits, largest, temperature, out),
+            bare: compiled!(I, bare::floats::<I, E>, rounds),
+        }
+    }
+
     /// The kernels of every instruction set that this processor has, the fastest first.
     pub fn available(precision: Precision) -> Vec<Kernels> {
+        match precision {
+            Precision::Bf16 => Kernels::detect::<Bf16>(),
+            Precision::F32 => Kernels::detect::<F32>(),
+        }
+    }
+
+    fn detect<E: Element>() -> Vec<Kernels> {
         let mut found = Vec::new();
         #[cfg(target_arch = "x86_64")]
-        {
+        // SAFETY: each table follows the test of its features.
+        unsafe {
             use std::arch::is_x86_feature_detected as has;
-            if has!("avx512f") && has!("avx512bw") && has!("avx512bf16") {
-                use crate::isa::avx512::Avx512;
-                found.push(tables!(precision, "avx512", Avx512, ["avx512f,avx512bw,avx512bf16"]));
+
+            use crate::isa::avx2::Avx2;
+            use crate::isa::avx512::{Avx512, BF16, NOTHING, VNNI};
+            let has_avx2 = has!("avx2") && has!("fma");
+            if has_avx2 && has!("avx512f") && has!("avx512bw") {
+                let integers = match has!("avx512vnni") {
+                    true => Integers::of::<Avx512<VNNI>>(),
+                    false => Integers::of::<Avx2>(),
+                };
+                if has!("avx512bf16") {
+                    found.push(Kernels::of::<Avx512<BF16>, E>("avx512", integers));
+                }
+                found.push(Kernels::of::<Avx512<NOTHING>, E>("avx512f", integers));
             }
-            if has!("avx2") && has!("fma") {
-                found.push(tables!(precision, "avx2", crate::isa::avx2::Avx2, ["avx2,fma"]));
+            if has_avx2 {
+                found.push(Kernels::of::<Avx2, E>("avx2", Integers::of::<Avx2>()));
             }
         }
-        found.push(tables!(precision, "portable", crate::isa::portable::Portable, []));
+        // SAFETY: it needs no feature.
+        found.push(unsafe { Kernels::of::<Portable, E>("portable", Integers::of::<Portable>()) });
         found
+    }
+
+    /// The most rows that a thread should multiply by one panel before it moves on.
+    pub fn row_block(&self, format: Format, inputs: usize) -> usize {
+        /// Widened rows are read again for each panel, so they should stay in the core's own cache.
+        const WIDENED_BYTES: usize = 512 << 10;
+        /// With fewer, widening the panels again would cost more than the cache saves.
+        const LEAST: usize = 64;
+        match self.widens && format != Format::Int8 {
+            true => (WIDENED_BYTES / (4 * inputs)).clamp(LEAST, ROW_BLOCK),
+            false => ROW_BLOCK,
+        }
     }
 
     /// The fastest kernels, or those that `PLIMSOLL_CPU_ISA` names.

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use plimsoll_capacity::cpu::{Need, SEGMENT, SPLIT_ROWS, STRIP, TILE_ROWS, state};
+use plimsoll_capacity::cpu::{Need, SEGMENT, SPLIT_ROWS, STRIP, state};
 use plimsoll_engine::step::PageRef;
 
 use super::Op;
@@ -79,11 +79,6 @@ impl Strips {
     }
 }
 
-/// The scratch that the `attend` kernel works in.
-pub(super) fn tile<'a>(scratch: &mut Scratch<'a>, value_dim: usize) -> &'a mut [f32] {
-    scratch.take(TILE_ROWS * (2 * SEGMENT + state(value_dim)))
-}
-
 /// Some segments of one KV head, for one block of rows.
 struct Item {
     block: Block,
@@ -145,7 +140,7 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEAD
             to.copy_from_slice(unsafe { group.read(row) });
         }
         let (last_keys, last_values) = (scratch.take(STRIP * words), scratch.take(STRIP * words));
-        let tile = tile(&mut scratch, DIM);
+        let room = scratch.rest();
         let strips_of = |item: &Item, segment| {
             let pages = pass.pages(item.block.place.span)?;
             let strips = |plane| Strips::of(plane, pages, item.head, segment, length(&item.block));
@@ -183,7 +178,7 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEAD
                     scale: self.scale,
                     merge: segment > item.segments.start,
                 };
-                (pass.kernels.attend)(&job, states, tile);
+                (pass.kernels.attend)(&job, states, room);
             }
         }
     }

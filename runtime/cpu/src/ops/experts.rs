@@ -148,10 +148,12 @@ impl Grouped {
         pass.parallel(used * units, |mut lane, index| {
             let (matrix, choices, panels) = item(index);
             let (next, _, next_panels) = item((index + 1) % (used * units));
+            let again = choices.len() <= ROW_BLOCK
+                && lane.runner.previous.is_some_and(|previous| previous / units == index / units);
             for choices in choices.chunks(ROW_BLOCK) {
                 let (mut scratch, width) = (lane.scratch.borrow(), panels.len() * PANEL);
-                let (left, sums) =
-                    (scratch.take(choices.len() * words), scratch.take(choices.len() * width));
+                let left = scratch.take(choices.len() * words);
+                let sums = &mut scratch.take(choices.len() * 2 * PANEL)[..choices.len() * width];
                 for (&choice, to) in choices.iter().zip(left.chunks_exact_mut(words)) {
                     let (rows, row) = input(choice as usize);
                     // SAFETY: a row of the step, which this job does not write.
@@ -159,7 +161,7 @@ impl Grouped {
                 }
                 let sides = sides(Rows::over(left, words), Rows::over(sums, width));
                 let ahead = next.ahead(next_panels.clone());
-                let unit = Unit { rows: 0..choices.len(), panels: panels.clone(), ahead };
+                let unit = Unit { rows: 0..choices.len(), panels: panels.clone(), ahead, again };
                 // SAFETY: both sides were just taken, at these sizes.
                 unsafe { matrix.multiply(pass.kernels, scratch, sides, &unit) };
                 for (&choice, sums) in choices.iter().zip(sums.chunks_exact(width)) {

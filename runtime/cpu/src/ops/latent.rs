@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use plimsoll_capacity::cpu::{Format, Need, PANEL, ROW_BLOCK, SEGMENT, STRIP, state};
 
-use super::attention::{Strips, tile};
+use super::attention::Strips;
 use super::input::Gain;
 use super::{Norm, Op, Rotation};
 use crate::cache::{Form, Plane, Strip};
@@ -75,13 +75,11 @@ fn each_head(
     job: impl Fn(Scratch, usize, Unit) + Sync,
 ) {
     let panels = |head: usize| head * matrix.count / heads..(head + 1) * matrix.count / heads;
-    pass.parallel(pass.rows.len().div_ceil(ROW_BLOCK) * heads, |lane, item| {
-        let (rows, head) = (row_block(&pass.rows, item / heads), item % heads);
-        job(
-            lane.scratch,
-            head,
-            Unit { rows, panels: panels(head), ahead: matrix.ahead(panels((head + 1) % heads)) },
-        );
+    let blocks = pass.rows.len().div_ceil(ROW_BLOCK);
+    pass.parallel(blocks * heads, |lane, item| {
+        let (rows, head) = (row_block(&pass.rows, blocks, item / heads), item % heads);
+        let ahead = matrix.ahead(panels((head + 1) % heads));
+        job(lane.scratch, head, Unit { rows, panels: panels(head), ahead, again: false });
     });
 }
 
@@ -252,7 +250,7 @@ impl<const HEADS: usize, const RANK: usize, const ROPE: usize> LatentAttention<H
             Rows::over(scratch.take::<u32>(SEGMENT * shape.words), STRIP * shape.words)
         });
         let (states, cached) = (scratch.take(HEADS * state(RANK)), scratch.take(shapes[0].words));
-        let tile = tile(&mut scratch, RANK);
+        let room = scratch.rest();
         for first in (0..count).step_by(SEGMENT) {
             let visible = (count - first).min(SEGMENT);
             let strips = visible.div_ceil(STRIP);
@@ -284,7 +282,7 @@ impl<const HEADS: usize, const RANK: usize, const ROPE: usize> LatentAttention<H
                     scale: self.scale,
                     merge: first > 0,
                 };
-                (pass.kernels.attend)(&job, states, tile);
+                (pass.kernels.attend)(&job, states, room);
             }
         }
         for (state, out) in

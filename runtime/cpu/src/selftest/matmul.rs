@@ -5,17 +5,18 @@ use plimsoll_checkpoint::Weights;
 
 use super::rig::{EXACT, Rig};
 use super::twins;
-use crate::kernels::Kernels;
+use crate::kernels::{Kernels, Sides};
 use crate::memory::{Region, Rows};
 use crate::pack::{self, Cut, Source};
 use crate::packed::{Packed, Unit, sides};
-use crate::{Error, Precision, compact};
+use crate::{Error, compact};
 
 const PANELS: usize = 3;
 const OUTPUTS: usize = PANELS * PANEL;
 /// Every size of tile, and both sides of the choice between decoding panels and expanding them.
-const BATCHES: [usize; 9] = [1, 2, 3, 4, 5, 6, 7, 17, ROWS];
-const ROWS: usize = 29;
+const BATCHES: [usize; 15] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 13, 15, 17, ROWS];
+/// More than the planned scratch holds at once when they are widened.
+const ROWS: usize = 37;
 
 /// A matrix of `PANELS` panels of `size` bytes, and the memory that it is in.
 fn matrix(inputs: usize, format: Format, size: usize) -> Result<(Packed, Region), Error> {
@@ -37,9 +38,14 @@ fn product(
     let (lane, mut out) =
         (Region::new("the self-test", need.lane)?, vec![f32::NAN; rows * OUTPUTS]);
     let sides = sides(Rows::over(left, left.len() / ROWS), Rows::over(&mut out, OUTPUTS));
-    let unit = Unit { rows: 0..rows, panels: 0..PANELS, ahead: matrix.ahead(0..1) };
-    // SAFETY: both sides have these sizes, and the lane is this call's.
-    unsafe { matrix.multiply(kernels, lane.part(0, need.lane), sides, &unit) };
+    // Two items, of which the second may use what the first left in the lane.
+    for panels in [PANELS - 1..PANELS, 0..PANELS - 1] {
+        let sides = Sides { out: sides.out.wrapping_add(panels.start * PANEL), ..sides };
+        let again = panels.start == 0;
+        let unit = Unit { rows: 0..rows, panels, ahead: matrix.ahead(0..1), again };
+        // SAFETY: both sides have these sizes, and the lane is this call's.
+        unsafe { matrix.multiply(kernels, lane.part(0, need.lane), sides, &unit) };
+    }
     Ok(out)
 }
 
@@ -49,7 +55,7 @@ pub fn check(rig: &mut Rig, format: Format, inputs: usize) -> Result<(), Error> 
     let source = Source::open(&checkpoint, "selftest.weight".into(), OUTPUTS, inputs, format)?;
     let (plain, _memory) = matrix(inputs, format, format.panel(inputs, precision.bytes()))?;
     let (compacted, _compact_memory) = matrix(inputs, format, compact::panel_bytes(inputs))?;
-    let compacts = (format, precision) == (Format::Plain, Precision::Bf16);
+    let compacts = format == Format::Plain && kernels.compacts;
     let mut weights = vec![0.0; OUTPUTS * inputs];
     for (index, weights) in weights.chunks_mut(PANEL * inputs).enumerate() {
         // SAFETY: the regions hold that many panels.
@@ -69,12 +75,13 @@ pub fn check(rig: &mut Rig, format: Format, inputs: usize) -> Result<(), Error> 
         product(kernels, &plain, &mut words, ROWS)?,
         format!("matmul ({format:?})").to_lowercase(),
     );
-    rig.compare(
-        &name,
-        &all,
-        &twins::products(&left, &rig.values(&rig.words(&weights)), inputs),
-        EXACT,
-    );
+    let wanted = match format {
+        Format::Int8 => twins::products(&twins::quantise(&left), &weights, inputs),
+        Format::Plain | Format::Fp8 => {
+            twins::products(&left, &rig.values(&rig.words(&weights)), inputs)
+        }
+    };
+    rig.compare(&name, &all, &wanted, EXACT);
     for rows in BATCHES {
         let wanted = &all[..rows * OUTPUTS];
         rig.same(
@@ -100,4 +107,46 @@ fn with_one_rare_weight(panel: &mut [u8], random: u32, compact: &mut [u8]) -> bo
     values.iter_mut().for_each(|[low, high]| *high = *high & 0x80 | (0x38 + *low % 8));
     values[random as usize % values.len()][1] = 0xC1;
     compact::compress(panel, compact)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Precision;
+
+    /// One row times a matrix whose 64 inputs all weigh `weight`, on every instruction set.
+    fn integer_products(weight: f32, row: [f32; 64]) -> Vec<f32> {
+        let (packed, _memory) = matrix(64, Format::Int8, Format::Int8.panel(64, 2)).unwrap();
+        for index in 0..PANELS {
+            // SAFETY: the region holds that many panels.
+            assert!(pack::quantise(&[weight; PANEL * 64], unsafe { packed.panels.write(index) }));
+        }
+        let run = |kernels: &Kernels| {
+            let mut words = Rig::new(kernels).words(&row).repeat(ROWS);
+            product(kernels, &packed, &mut words, 1).unwrap()
+        };
+        Kernels::available(Precision::Bf16).iter().flat_map(run).collect()
+    }
+
+    #[test]
+    fn the_largest_integers_of_either_sign_do_not_saturate() {
+        for (weight, value) in [(127.0, 127.0), (-127.0, 127.0), (127.0, -127.0), (-127.0, -127.0)]
+        {
+            let sums = integer_products(weight, [value; 64]);
+            assert!(sums.iter().all(|&sum| sum == 64.0 * weight * value), "{sums:?}");
+        }
+    }
+
+    #[test]
+    fn quantising_hides_no_value_that_is_not_finite_and_makes_none() {
+        for at in [0, 15, 16, 63] {
+            let row = |odd: f32| std::array::from_fn(|index| if index == at { odd } else { 0.0 });
+            for odd in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+                assert!(integer_products(1.0, row(odd)).iter().all(|sum| sum.is_nan()), "{odd}");
+            }
+            for tiny in [0.0, 1e-39, f32::MIN_POSITIVE] {
+                assert!(integer_products(1.0, row(tiny)).iter().all(|&sum| sum == 0.0), "{tiny}");
+            }
+        }
+    }
 }

@@ -1,24 +1,24 @@
 //! Runs every kernel beside its plain twin, at awkward sizes.
 
+mod attention;
 mod matmul;
 mod rig;
 mod twins;
 
-use plimsoll_capacity::cpu::{self, Format, PANEL, SEGMENT, STRIP, TILE_ROWS, state};
+use plimsoll_capacity::cpu::{self, Format, PANEL, SEGMENT};
 use plimsoll_engine::backend::{Check, Depth};
 use plimsoll_engine::sampling;
 use plimsoll_engine::step::{Adjustment, Draw, Pick, Sample, Sampled, Step};
 use rig::{EXACT, Rig};
 
-use crate::cache::{Form, Strip};
-use crate::kernels::{Kernels, Segment};
-use crate::memory::{Region, Rows};
+use crate::kernels::Kernels;
+use crate::memory::Region;
 use crate::{Error, Pairing, Precision, sampler};
 
 pub fn run(kernels: &Kernels, depth: Depth) -> Result<Vec<Check>, Error> {
     let (sizes, lengths): (&[usize], &[usize]) = match depth {
-        Depth::StartUp => (&[96], &[SEGMENT + 17]),
-        Depth::Full => (&[32, 64, 96, 160, 576], &[1, 15, 16, 17, SEGMENT, SEGMENT + 1, 783]),
+        Depth::StartUp => (&[288], &[SEGMENT + 17]),
+        Depth::Full => (&[32, 64, 96, 160, 256, 576], &[1, 15, 16, 17, SEGMENT, SEGMENT + 1, 783]),
     };
     let mut rig = Rig::new(kernels);
     for &size in sizes {
@@ -28,7 +28,7 @@ pub fn run(kernels: &Kernels, depth: Depth) -> Result<Vec<Check>, Error> {
             }
         }
         rows(&mut rig, size);
-        lengths.iter().for_each(|&length| attention(&mut rig, size, size.min(128), length));
+        lengths.iter().for_each(|&length| attention::check(&mut rig, size, size.min(128), length));
     }
     for &vocab in lengths {
         sampler(&mut rig, vocab, if depth == Depth::Full { 300 } else { 12 })?;
@@ -67,88 +67,6 @@ fn rows(rig: &mut Rig, width: usize) {
         let wanted = twins::swiglu(&sums[..PANEL], &sums[PANEL..]);
         rig.compare("swiglu", &rig.values(out), &wanted, rig.rounded());
     }
-}
-
-/// The last few positions of a sequence of `length`, together and then each alone.
-fn attention(rig: &mut Rig, key_dim: usize, value_dim: usize, length: usize) {
-    const GROUP: usize = 3;
-    let (kernels, precision, scale) =
-        (rig.kernels, rig.kernels.precision, (key_dim as f32).sqrt().recip());
-    let mut strips = |form: Form, dim: usize| {
-        let (shape, (values, words)) =
-            (Strip::new(form, dim, precision), rig.operand(length * dim, 2.0));
-        let mut memory = vec![0; length.next_multiple_of(STRIP) * shape.words];
-        let rows = Rows::over(&mut memory, STRIP * shape.words);
-        for (token, row) in words.chunks(shape.words).enumerate() {
-            // SAFETY: the memory holds every token's strip.
-            unsafe { shape.put(rows.at(token / STRIP, 0), token % STRIP, row) };
-        }
-        let strips: Vec<_> =
-            (0..length.div_ceil(STRIP)).map(|strip| rows.at(strip, 0).cast_const()).collect();
-        (values, strips, memory)
-    };
-    let (keys, key_strips, _key_memory) = strips(Form::Keys, key_dim);
-    let (values, value_strips, _value_memory) = strips(Form::Values, value_dim);
-    let first = (length - 1) / STRIP * STRIP;
-    let (queries, words) = rig.operand((length - first) * GROUP * key_dim, 2.0);
-    let attend = |queries: &[u32], position: usize| {
-        let rows = queries.len() / precision.words(key_dim);
-        let mut states = vec![f32::NAN; rows * state(value_dim)];
-        let mut tile = vec![f32::NAN; TILE_ROWS * (2 * SEGMENT + state(value_dim))];
-        for (segment, (keys, values)) in
-            key_strips.chunks(SEGMENT / STRIP).zip(value_strips.chunks(SEGMENT / STRIP)).enumerate()
-        {
-            let (visible, merge) = (position + 1 - segment * SEGMENT, segment > 0);
-            let job = Segment {
-                queries,
-                key_dim,
-                value_dim,
-                visible,
-                group: GROUP,
-                keys,
-                values,
-                ahead: [keys, values],
-                scale,
-                merge,
-            };
-            // SAFETY: the strips are whole, and their memory is still alive.
-            unsafe { (kernels.attend)(&job, &mut states, &mut tile) };
-        }
-        let mut out = vec![0; rows * precision.words(value_dim)];
-        for (state, out) in
-            states.chunks(state(value_dim)).zip(out.chunks_mut(precision.words(value_dim)))
-        {
-            (kernels.finish)(state, out);
-        }
-        out
-    };
-    let together = rig.values(&attend(&words, first));
-    let twin = |(row, query): (usize, &[f32])| {
-        twins::attention(
-            query,
-            &keys[..(first + row / GROUP + 1) * key_dim],
-            &values,
-            value_dim,
-            scale,
-        )
-    };
-    let wanted: Vec<_> = queries.chunks(key_dim).enumerate().flat_map(twin).collect();
-    rig.compare("attention", &together, &wanted, rig.rounded());
-    let alone = (first..).zip(words.chunks(GROUP * precision.words(key_dim)));
-    let alone: Vec<_> = alone.flat_map(|(position, queries)| attend(queries, position)).collect();
-    rig.same("attention, in any batch", &rig.values(&alone), &together);
-
-    let seen = length.min(SEGMENT);
-    let mut scores = vec![f32::NAN; queries.len() / key_dim * SEGMENT];
-    // SAFETY: as above.
-    unsafe { (kernels.score)(&words, key_dim, &key_strips[..seen.div_ceil(STRIP)], &mut scores) };
-    let scores: Vec<_> = scores.chunks(SEGMENT).flat_map(|row| &row[..seen]).copied().collect();
-    rig.compare(
-        "score",
-        &scores,
-        &twins::products(&queries, &keys[..seen * key_dim], key_dim),
-        EXACT,
-    );
 }
 
 fn sampler(rig: &mut Rig, vocab: usize, rounds: u32) -> Result<(), Error> {
@@ -213,7 +131,7 @@ mod tests {
     fn every_instruction_set_agrees_with_the_plain_twins() {
         for precision in [Precision::Bf16, Precision::F32] {
             let available = Kernels::available(precision);
-            for isa in ["avx512", "avx2"]
+            for isa in ["avx512", "avx512f", "avx2"]
                 .iter()
                 .filter(|isa| available.iter().all(|kernels| kernels.isa != **isa))
             {

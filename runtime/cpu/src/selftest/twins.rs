@@ -11,6 +11,16 @@ pub fn products(left: &[f32], right: &[f32], depth: usize) -> Vec<f64> {
     left.chunks(depth).flat_map(|a| right.chunks(depth).map(move |b| dot(a, b))).collect()
 }
 
+/// Each 32 values as the nearest multiples of their largest magnitude over 127. It is in f32, since
+/// that decides the ties.
+pub fn quantise(values: &[f32]) -> Vec<f32> {
+    let group = |group: &[f32; 32]| {
+        let largest = group.iter().map(|value| value.abs()).fold(f32::MIN_POSITIVE, f32::max);
+        group.map(|value| (value * (127.0 / largest)).round_ties_even() * largest / 127.0)
+    };
+    values.as_chunks().0.iter().flat_map(group).collect()
+}
+
 /// One query over as many keys as are given.
 pub fn attention(
     query: &[f32],

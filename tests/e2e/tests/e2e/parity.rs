@@ -27,7 +27,7 @@ pub fn instruction_sets() -> Vec<&'static str> {
             false
         }
     };
-    ["avx512", "avx2", "portable"].into_iter().filter(runs).collect()
+    ["avx512", "avx512f", "avx2", "portable"].into_iter().filter(runs).collect()
 }
 
 #[test]
