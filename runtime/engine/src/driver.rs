@@ -166,10 +166,7 @@ impl Driver {
     fn complete(&mut self, began: Duration) -> Result<(), Health> {
         self.backend.complete(&mut self.output)?;
         let now = self.now();
-        if self.scheduler.canary_is_next() {
-            // The whole step is charged to it, though it may have been one row of many.
-            self.scheduler.stats.canary_time += now.saturating_sub(began);
-        }
+        self.scheduler.stats.canary_time += self.scheduler.canary_share(now.saturating_sub(began));
         self.scheduler.complete(&self.output, now)?;
         self.scheduler.outbox.canary.mismatch.take().map(Health::Quarantined).map_or(Ok(()), Err)
     }

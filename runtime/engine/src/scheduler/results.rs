@@ -11,10 +11,16 @@ use crate::step::{Sampled, StepOutput};
 use crate::{Event, Failure, Finish, Token};
 
 impl Scheduler {
-    /// Whether the oldest step in flight holds the canary.
-    pub fn canary_is_next(&self) -> bool {
-        let first = self.flights.front().and_then(|parts| self.find(parts[0].sequence));
-        first.is_some_and(|index| self.running[index].tenant == CANARY)
+    /// The canary's part of `time`, which the oldest step in flight took: that of its rows.
+    pub fn canary_share(&self, time: Duration) -> Duration {
+        // The canary goes first in a step.
+        let Some(parts) = self.flights.front() else { return Duration::ZERO };
+        match self.find(parts[0].sequence) {
+            Some(index) if self.running[index].tenant == CANARY => {
+                time * parts[0].rows as u32 / parts.iter().map(|part| part.rows as u32).sum()
+            }
+            _ => Duration::ZERO,
+        }
     }
 
     /// Applies the results of the oldest step in flight.

@@ -34,6 +34,22 @@ fn a_changed_answer_quarantines_the_engine_for_good() {
 }
 
 #[test]
+fn a_canary_is_charged_for_its_own_rows_whatever_shares_its_steps() {
+    for neighbours in [0, 3] {
+        let mut rig = Rig::new(model(), Settings { canary_interval: Some(MINUTE), ..settings() });
+        rig.probe.lock().cost = Some(|step| Duration::from_millis(step.tokens.len() as u64));
+        let _running: Vec<_> =
+            (0..neighbours).map(|_| rig.send("a", request(&[1; 70], 9))).collect();
+        rig.wait(MINUTE);
+        rig.settle();
+        let stats = rig.engine.stats();
+        // A prompt of 16 rows, and one row more.
+        assert_eq!((stats.canaries, stats.canary_time), (3, Duration::from_millis(17)));
+        assert_eq!(rig.probe.lock().steps[0].len(), 1 + usize::from(neighbours > 0));
+    }
+}
+
+#[test]
 fn a_bad_stamp_fails_its_request_alone_leaves_the_cache_and_triggers_a_canary() {
     let mut rig = Rig::new(model(), settings());
     let long = || request(&noise(1, 20), 30);

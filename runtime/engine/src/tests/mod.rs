@@ -54,8 +54,9 @@ fn noise(seed: u64, length: usize) -> Vec<u32> {
 impl Rig {
     fn new(model: Model, settings: Settings) -> Rig {
         let (probe, clock) = (model.probe.clone(), Arc::new(AtomicU64::new(0)));
-        let millis = clock.clone();
-        let now = move || Duration::from_millis(millis.load(Ordering::Relaxed));
+        let (millis, device) = (clock.clone(), probe.clone());
+        let now =
+            move || Duration::from_millis(millis.load(Ordering::Relaxed)) + device.lock().spent;
         let (engine, driver) = Engine::manual(Box::new(model), settings, now).unwrap();
         let mut rig = Rig { engine, driver, probe, clock };
         rig.settle();

@@ -3,6 +3,7 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use plimsoll_capacity::{Capacity, Device, Fits, Pool, Window};
 use plimsoll_engine::backend::*;
@@ -91,6 +92,9 @@ pub struct Memory {
     /// Changes every answer, as a damaged weight would.
     pub drift: u64,
     pub fault: Option<Fault>,
+    /// How long a step takes, and the time that all have taken. It moves the rig's clock.
+    pub cost: Option<fn(&Step) -> Duration>,
+    pub spent: Duration,
 }
 
 #[derive(Clone)]
@@ -201,6 +205,8 @@ impl Backend for Model {
         self.check(step);
         let probe = self.probe.clone();
         let mut memory = probe.lock();
+        let cost = memory.cost.map_or(Duration::ZERO, |cost| cost(step));
+        memory.spent += cost;
         let mut output = StepOutput::default();
         let mut states = Vec::new();
         for span in &step.spans {
