@@ -190,6 +190,7 @@ impl Driver {
                 scheduler.submit(first, admitted, sink, arrived)
             }
             Command::Cancel { group, index } => scheduler.cancel(group, index),
+            Command::Pace { slowdown, keys_a_row } => scheduler.pace.set(slowdown, keys_a_row),
             Command::Displace(tenant) => scheduler.displace(tenant),
             Command::Write { sequence, piece, data, reply } => {
                 let moved = scheduler.write(backend, sequence, &piece, (*data).as_ref());

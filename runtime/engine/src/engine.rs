@@ -110,6 +110,12 @@ impl Engine {
         &self.0.info
     }
 
+    /// Lets one tenant's prompts make a step of another's streams at most `slowdown` times as long.
+    /// Attending to `keys_a_row` keys costs the model as much as the rest of a row.
+    pub fn pace(&self, slowdown: f64, keys_a_row: f64) {
+        self.0.mailbox.post(Command::Pace { slowdown, keys_a_row });
+    }
+
     /// The most prompt plus reply that this tenant may ask for: the context, unless its share of
     /// the pool is smaller.
     pub fn window(&self, tenant: &Tenant) -> u64 {

@@ -23,6 +23,10 @@ pub(crate) enum Command {
         index: Option<usize>,
     },
     Displace(TenantId),
+    Pace {
+        slowdown: f64,
+        keys_a_row: f64,
+    },
     Write {
         sequence: SequenceId,
         piece: Piece,

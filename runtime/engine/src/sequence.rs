@@ -182,6 +182,13 @@ impl Sequence {
         }
     }
 
+    /// Whether it has begun its reply, and needs one row for each further token.
+    pub fn is_streaming(&self) -> bool {
+        self.state == State::Active
+            && self.reply.len() + self.unseen > 0
+            && self.scheduled + 1 >= self.known()
+    }
+
     /// Whether its next sample can be described before the last token is seen. One whose pages
     /// are to be handed off must have no step in flight when it ends.
     pub fn can_run_ahead(&self) -> bool {

@@ -35,7 +35,13 @@ pub struct LoadOptions {
     pub chat_template: Option<String>,
     /// The engine's queue and timers. The spec's tenant ceilings and prefix cache override theirs.
     pub settings: Settings,
+    /// How many times slower other tenants' prompts may make a stream: 1 or more, or infinite. By
+    /// default, 3.75.
+    pub stream_slowdown: Option<f64>,
 }
+
+/// With much less, a long prompt on a CPU would lose over half its speed to one stream.
+const STREAM_SLOWDOWN: f64 = 3.75;
 
 /// A loaded model: text becomes tokens in `text`, and tokens are run by `engine`.
 #[non_exhaustive]
@@ -136,7 +142,11 @@ impl Deployment {
             prefix_cache: self.prefix_cache.map(Duration::from_secs),
             ..options.settings.clone()
         };
-        Ok(Engine::start(backend, settings)?)
+        let slowdown = options.stream_slowdown.unwrap_or(STREAM_SLOWDOWN);
+        ensure!(slowdown >= 1.0, "`stream_slowdown` must be 1 or more, not {slowdown}");
+        let engine = Engine::start(backend, settings)?;
+        engine.pace(slowdown, self.work.layer_flops as f64 / self.work.flops_per_key.max(1) as f64);
+        Ok(engine)
     }
 
     fn start(&self, weights: &Weights, dir: &Path, options: &LoadOptions) -> Result<Model> {

@@ -1,7 +1,8 @@
 //! Packing rows into a step.
 //!
 //! Tenants go least served first, and each one's decodes before its prompts. Prompts get only what
-//! the decodes leave, so a stream pauses for at most one step.
+//! the decodes leave, so a stream pauses for at most one step; and beside another tenant's stream
+//! only what keeps that step short.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
@@ -48,6 +49,20 @@ impl Scheduler {
         }
     }
 
+    /// Whether one tenant's prompt would slow another's stream. A tenant's own prompts and streams
+    /// are left to share full steps, which are the most efficient.
+    fn is_contended(&self) -> bool {
+        let tenants = |is_chosen: fn(&Scheduler, &Sequence) -> bool| {
+            let chosen =
+                self.running.iter().filter(move |s| s.tenant != CANARY && is_chosen(self, s));
+            chosen.map(|sequence| sequence.tenant)
+        };
+        let mut prompts = tenants(|this, sequence| this.ready_rows(sequence) > 1);
+        let mut streams = tenants(|_, sequence| sequence.is_streaming());
+        let (Some(prompt), Some(stream)) = (prompts.next(), streams.next()) else { return false };
+        prompt != stream || prompts.chain(streams).any(|tenant| tenant != prompt)
+    }
+
     pub(super) fn pack(&mut self, step: &mut Step) -> bool {
         let Some(mut parts) = self.spare_flights.pop() else { return false };
         step.clear();
@@ -65,6 +80,7 @@ impl Scheduler {
         let quota = decoding.count().div_ceil(self.stages);
         let mut decodes = turns.iter().filter(|&&i| self.ready_rows(&self.running[i]) == 1).count();
         decodes = decodes.min(quota);
+        let mut load = self.pace.begin(decodes, self.is_contended());
         let mut spans = self.limits.sequences;
         // The tenant whose turn it is, and the time that its masks have taken.
         let (mut tenant, mut masking) = (CANARY, Duration::ZERO);
@@ -82,9 +98,16 @@ impl Scheduler {
             if is_timed && masking >= MASK_TIME {
                 continue;
             }
+            let start = self.running[index].scheduled;
+            let mut rows = ready;
             if ready == 1 {
                 let Some(fewer) = decodes.checked_sub(1) else { continue };
                 decodes = fewer;
+            } else if tenant != CANARY {
+                rows = self.pace.fit(&mut load, start..start + ready.min(rows_left));
+                if rows == 0 {
+                    continue;
+                }
             }
             // A sequence that finds no slot still takes its span, so that the last in line is left
             // out of this step and gives one up.
@@ -96,10 +119,16 @@ impl Scheduler {
             let less_decodes = |left: usize, limit: usize| {
                 left.saturating_sub(decodes.min(limit - limit.div_ceil(4))).max(1)
             };
-            let rows = ready.min(less_decodes(rows_left, self.limits.rows));
+            let rows = rows.min(less_decodes(rows_left, self.limits.rows));
             let samples = less_decodes(samples_left, self.limits.sequences);
             let began = is_timed.then(|| (self.mailbox.clock)());
-            parts.extend(self.add_span(step, index, rows, samples));
+            if let Some(part) = self.add_span(step, index, rows, samples) {
+                match ready {
+                    1 => load.decodes += 1,
+                    _ => self.pace.add(&mut load, start..start + part.rows),
+                }
+                parts.push(part);
+            }
             if let Some(began) = began {
                 masking += (self.mailbox.clock)().saturating_sub(began);
             }
@@ -111,6 +140,7 @@ impl Scheduler {
             return false;
         }
         self.flights.push_back(parts);
+        self.pace.submit(load, self.now);
         self.stats.steps += 1;
         true
     }

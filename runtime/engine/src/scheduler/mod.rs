@@ -2,7 +2,8 @@
 //! steps, and is given their results.
 //!
 //! A step is planned in three passes: running sequences get their next page (`memory`), waiting
-//! ones start (`start`) or are held to the queue's limits (`queue`), and rows are packed (`batch`).
+//! ones start (`start`) or are held to the queue's limits (`queue`), and rows are packed (`batch`),
+//! as many of the prompts' as the streams can wait for (`pace`).
 //! `results` applies what comes back, and `masks` what constraints make of it.
 
 mod batch;
@@ -10,6 +11,7 @@ mod handoff;
 mod masks;
 mod memory;
 mod outbox;
+mod pace;
 mod queue;
 mod results;
 mod start;
@@ -32,6 +34,7 @@ use crate::{Admitted, Failure, Finish, Health, Settings, Sink, Stats};
 use batch::Part;
 use handoff::Hold;
 use outbox::Outbox;
+use pace::Pace;
 
 /// How many steps' rows a tenant can save up by being served less than the others.
 const CREDIT_STEPS: u64 = 4;
@@ -65,6 +68,7 @@ pub(crate) struct Scheduler {
 
     pub kv: Kv,
     pub outbox: Outbox,
+    pub pace: Pace,
     tenants: Vec<TenantState>,
     /// The tenants that have sequences, least served first.
     order: Vec<TenantId>,
@@ -113,6 +117,7 @@ impl Scheduler {
             mailbox,
             kv: Kv::new(capacity, settings.prefix_cache),
             outbox: Outbox::new(canary),
+            pace: Pace::new(info.in_flight),
             tenants: Vec::new(),
             order: Vec::new(),
             most_served: 0,

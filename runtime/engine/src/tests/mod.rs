@@ -8,6 +8,7 @@ mod fairness;
 mod masks;
 mod model;
 mod oracle;
+mod pace;
 mod sampling;
 mod scheduling;
 mod simulation;
@@ -55,8 +56,7 @@ impl Rig {
     fn new(model: Model, settings: Settings) -> Rig {
         let (probe, clock) = (model.probe.clone(), Arc::new(AtomicU64::new(0)));
         let (millis, device) = (clock.clone(), probe.clone());
-        let now =
-            move || Duration::from_millis(millis.load(Ordering::Relaxed)) + device.lock().spent;
+        let now = move || Duration::from_millis(millis.load(Ordering::Relaxed)) + device.spent();
         let (engine, driver) = Engine::manual(Box::new(model), settings, now).unwrap();
         let mut rig = Rig { engine, driver, probe, clock };
         rig.settle();

@@ -92,17 +92,21 @@ pub struct Memory {
     /// Changes every answer, as a damaged weight would.
     pub drift: u64,
     pub fault: Option<Fault>,
-    /// How long a step takes, and the time that all have taken. It moves the rig's clock.
+    /// How long a step takes. It moves the rig's clock.
     pub cost: Option<fn(&Step) -> Duration>,
-    pub spent: Duration,
 }
 
 #[derive(Clone)]
-pub struct Probe(Arc<Mutex<Memory>>);
+pub struct Probe(Arc<Mutex<Memory>>, Arc<Mutex<Duration>>);
 
 impl Probe {
     pub fn lock(&self) -> MutexGuard<'_, Memory> {
         self.0.lock().unwrap()
+    }
+
+    /// The time that all steps have taken. It can be read while the memory is locked.
+    pub fn spent(&self) -> Duration {
+        *self.1.lock().unwrap()
     }
 }
 
@@ -129,7 +133,8 @@ impl Model {
             row_bytes: vec![ROW_BYTES; LAYERS],
             allocated: vec![Allocated { weights: 1, pool, scratch: 1 }],
         };
-        let probe = Probe(Arc::new(Mutex::new(Memory { pages, ..Memory::default() })));
+        let probe =
+            Probe(Arc::new(Mutex::new(Memory { pages, ..Memory::default() })), Arc::default());
         Model { info, probe, slots: vec![0; sequences], flights: VecDeque::new() }
     }
 
@@ -205,8 +210,6 @@ impl Backend for Model {
         self.check(step);
         let probe = self.probe.clone();
         let mut memory = probe.lock();
-        let cost = memory.cost.map_or(Duration::ZERO, |cost| cost(step));
-        memory.spent += cost;
         let mut output = StepOutput::default();
         let mut states = Vec::new();
         for span in &step.spans {
@@ -234,6 +237,9 @@ impl Backend for Model {
     }
 
     fn complete(&mut self, output: &mut StepOutput) -> Result<(), Fault> {
+        let cost = self.probe.lock().cost.zip(self.flights.front());
+        *self.probe.1.lock().unwrap() +=
+            cost.map_or(Duration::ZERO, |(cost, (step, _))| cost(step));
         *output = self.flights.pop_front().expect("a step is in flight").1;
         self.probe.lock().fault.clone().map_or(Ok(()), Err)
     }

@@ -61,6 +61,19 @@ impl LoadOrInvent {
     }
 }
 
+/// How steps are shared between streams and prompts.
+#[derive(clap::Args)]
+pub struct Pace {
+    /// How many times slower other tenants' prompts may make a stream, or `off` [default: 3.75]
+    #[arg(long, value_name = "FACTOR", value_parser = slowdown)]
+    pub stream_slowdown: Option<f64>,
+}
+
+fn slowdown(text: &str) -> Result<f64, &'static str> {
+    let factor = if text.eq_ignore_ascii_case("off") { Ok(f64::INFINITY) } else { text.parse() };
+    factor.ok().filter(|factor| *factor >= 1.0).ok_or("expected a number from 1 up, or `off`")
+}
+
 /// Reads the file that `--chat-template` names.
 pub fn chat_template(path: Option<&Path>) -> Result<Option<String>> {
     let Some(path) = path else { return Ok(None) };
@@ -95,6 +108,14 @@ pub fn positive_time(text: &str) -> Result<Duration, &'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_slowdown_is_at_least_one_or_off() {
+        assert_eq!(["1", "2.5", "OFF"].map(slowdown), [Ok(1.0), Ok(2.5), Ok(f64::INFINITY)]);
+        for wrong in ["", "0", "0.9", "nan", "2,5", "3x"] {
+            assert!(slowdown(wrong).is_err(), "{wrong}");
+        }
+    }
 
     #[test]
     fn times_take_a_unit_or_mean_seconds() {

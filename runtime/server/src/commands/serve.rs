@@ -35,6 +35,8 @@ pub struct Args {
     listen: SocketAddr,
     #[command(flatten)]
     load: flags::Load,
+    #[command(flatten)]
+    pace: flags::Pace,
     /// Refuse to serve other weights than these, as `fetch` or /version gives them
     #[arg(long, value_name = "DIGEST", value_parser = digest)]
     weights_digest: Option<String>,
@@ -232,7 +234,8 @@ impl Args {
             ..Settings::default()
         };
         let chat_template = flags::chat_template(self.chat_template.as_deref())?;
-        Ok(LoadOptions { settings, chat_template, ..self.load.options() })
+        let stream_slowdown = self.pace.stream_slowdown;
+        Ok(LoadOptions { settings, chat_template, stream_slowdown, ..self.load.options() })
     }
 
     fn limits(&self, shares: Shares) -> Limits {
