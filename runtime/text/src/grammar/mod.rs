@@ -42,6 +42,7 @@ pub struct Calls<'a> {
 }
 
 /// A [`Shape`], written out for one model. It has no `Debug`, so that it cannot reach a log.
+#[derive(Clone)]
 pub struct Source {
     pub lark: String,
     /// The JSON text of each schema in it that came from the request.

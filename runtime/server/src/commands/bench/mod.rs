@@ -1,9 +1,12 @@
 //! `bench`: the engine's speed without HTTP, beside what the hardware allows.
 
 mod flood;
+mod gaps;
 mod load;
 mod row;
+mod schemas;
 
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -14,8 +17,11 @@ use tracing::level_filters::LevelFilter;
 use super::{flags, print};
 use crate::deployment::Deployment;
 use crate::logging;
+use crate::model::LoadOptions;
+use gaps::Gaps;
 use load::Load;
 use row::{Measured, Row};
+use schemas::Schemas;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,9 +30,14 @@ pub struct Args {
     /// STREAMSxPROMPT+OUTPUT, such as 16x128+64; an output of 0 times the prompt [default: six rows]
     #[arg(long = "row", value_name = "SHAPE", value_delimiter = ',')]
     rows: Vec<Row>,
-    /// Time a light tenant's first token under another tenant's flood, in place of the default rows
+    /// Time a light tenant beside another's flood and long prompt, in place of the default rows
     #[arg(long)]
     flood: bool,
+    /// Also time it beside another that keeps asking for replies in these JSON schemas
+    #[arg(long, value_name = "FILE", num_args = 1.., requires = "flood", conflicts_with = "random_weights")]
+    schemas: Vec<PathBuf>,
+    #[command(flatten)]
+    pace: flags::Pace,
     /// Each figure is the median of this many runs
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u16).range(1..))]
     rounds: u16,
@@ -40,6 +51,7 @@ pub struct Args {
 
 pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
     logging::start(args.log_level, logging::Format::Auto);
+    let schemas = (!args.schemas.is_empty()).then(|| Schemas::read(&args.schemas)).transpose()?;
     let say = |line: String| if args.json { Ok(()) } else { print(line) };
     let began = Instant::now();
     let mut backend = args.source.backend(deployment)?;
@@ -48,7 +60,10 @@ pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
     let mut work = deployment.work;
     work.weight_bytes = (work.weight_bytes as f64 * peak.map_or(1.0, |it| it.weight_share)) as u64;
     let measured = Instant::now();
-    let engine = deployment.engine(backend, &args.source.load.options())?;
+    // A row's streams are tenants only so that no ceiling narrows the batch.
+    let stream_slowdown = args.pace.stream_slowdown.or((!args.flood).then_some(f64::INFINITY));
+    let options = LoadOptions { stream_slowdown, ..args.source.load.options() };
+    let engine = deployment.engine(backend, &options)?;
     let (load_seconds, ready_seconds) =
         (load_time.as_secs_f64(), (load_time + measured.elapsed()).as_secs_f64());
 
@@ -77,6 +92,12 @@ pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
     }
     let flood = args.flood.then(|| flood::measure(&mut load)).transpose()?;
     flood.iter().try_for_each(|flood| say(format!("\n{flood}")))?;
+    let mut gaps = Vec::new();
+    gaps.extend(args.flood.then(|| Gaps::beside_a_long_prompt(&mut load)).transpose()?);
+    if let Some(schemas) = schemas {
+        gaps.push(schemas.measure(&mut load, &deployment.locate(options.weights.as_deref())?)?);
+    }
+    gaps.iter().try_for_each(|gaps| say(format!("\n{gaps}")))?;
 
     let after = engine.stats();
     let busy = after.busy_time - before.busy_time;
@@ -98,6 +119,7 @@ pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
             "peak": peak,
             "rows": results,
             "flood": flood,
+            "gaps": gaps,
             "scrub_fraction": scrub,
             "canary_fraction": canary,
         }))?;
