@@ -1,7 +1,7 @@
 //! The fuzz target: seeded schemas, and a seeded reply to each, under the server's own limits.
 //!
-//! `FUZZ_SECONDS` makes it run for that long, from the seed `FUZZ_SEED`. It prints each schema's
-//! seed that was slow or ended badly, and `FUZZ_SHOW` prints the schemas themselves.
+//! `FUZZ_SECONDS` makes it run for that long, from the seed `FUZZ_SEED`. It prints the seed of each
+//! schema that was slow or ended badly. Zero seconds tries one, and `FUZZ_SHOW` prints it.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -97,5 +97,6 @@ async fn no_schema_passes_the_limits_on_time_and_memory() {
     }
     println!("{outcomes:?}; at most {} MiB", peak.into_inner() >> 20);
     let seen = |outcome| outcomes.contains_key(outcome);
-    assert!(seen("enforced") && seen("over a limit"), "too gentle: {outcomes:?}");
+    let is_few = outcomes.values().sum::<u64>() < SHORT_FORM;
+    assert!(is_few || seen("enforced") && seen("over a limit"), "too gentle: {outcomes:?}");
 }
