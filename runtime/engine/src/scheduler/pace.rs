@@ -8,8 +8,10 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-/// One step in this many carries no prompt, so that the streams' own time stays known.
+/// One step in this many carries no prompt, so that the streams' own time stays known. When their
+/// number changes, the next comes sooner.
 const STEPS_A_PROBE: u32 = 32;
+const LEAST_STEPS_A_PROBE: u32 = 4;
 /// The part of an estimate that each measurement replaces.
 const SMOOTHING: f64 = 0.25;
 
@@ -70,7 +72,8 @@ impl Pace {
     /// Starts a step that has `decodes` decodes. It is paced if `is_contended`.
     pub(super) fn begin(&self, decodes: usize, is_contended: bool) -> Load {
         let allowance = (is_contended && self.slowdown.is_finite()).then(|| {
-            let has_changed = self.age > 0 && self.is_unlike_the_last_plain_step(decodes);
+            let has_changed =
+                self.age >= LEAST_STEPS_A_PROBE && self.is_unlike_the_last_plain_step(decodes);
             let is_stale = has_changed || self.age >= STEPS_A_PROBE;
             let is_probing = self.flights.iter().any(|(load, _)| load.allowance == Some(0.0));
             // A prompt's row costs no more than a decode's, whatever has been measured.
@@ -115,10 +118,12 @@ impl Pace {
         let began = planned.max(std::mem::replace(&mut self.ended, now));
         let seconds = now.saturating_sub(began).as_secs_f64();
         if load.work == 0.0 {
-            if self.is_unlike_the_last_plain_step(load.decodes) {
+            if self.plain == 0.0 || self.is_unlike_the_last_plain_step(load.decodes) {
                 (self.plain, self.decodes) = (seconds, load.decodes);
             }
-            self.plain += SMOOTHING * (seconds - self.plain);
+            // One stalled step must not loosen the pace for long, nor a costly stream that has left.
+            self.plain += SMOOTHING * (seconds - self.plain).min(self.plain);
+            self.plain = self.plain.min((1.0 + SMOOTHING) * seconds);
             self.age = 0;
         } else if load.allowance.is_some() {
             self.age += 1;

@@ -71,3 +71,18 @@ fn a_prompt_takes_full_steps_alone_and_beside_its_own_tenants_stream() {
     beside_a_stream(&mut rig, "light");
     assert!(rig.probe.lock().steps.contains(&vec![1, 255]));
 }
+
+#[test]
+fn a_spell_of_slow_steps_does_not_loosen_the_pace_once_it_is_over() {
+    let mut rig = rig(3.0, 1);
+    rig.probe.lock().cost = Some(|step| 10 * cost(step));
+    let _both =
+        (rig.send("light", request(&[1], 990)), rig.send("heavy", request(&noise(1, PROMPT), 1)));
+    rig.turns(20);
+    rig.probe.lock().cost = Some(|step| Duration::from_millis(7 + step.tokens.len() as u64) / 10);
+    rig.turns(20);
+    let steps = std::mem::take(&mut rig.probe.lock().steps);
+    // A step of 17 rows takes three times as long as one of 1.
+    assert!(steps[37..].iter().all(|spans| spans.iter().sum::<usize>() <= 25), "{steps:?}");
+    assert!(steps[37..].iter().all(|spans| spans.len() == 2), "{steps:?}");
+}
