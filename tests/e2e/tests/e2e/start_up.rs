@@ -273,4 +273,13 @@ fn selftest_and_bench_run_on_random_weights_and_allocate_what_was_planned() {
     let figure = |name| bench["rows"][1][name].as_f64().unwrap();
     assert_eq!((figure("tokens_per_second") * figure("seconds")).round(), 2.0 * 783.0);
     assert_eq!(bench["flood"]["probes"], 10);
+
+    let dir = Folder::new();
+    let schema = dir.replace("schema.json", "\u{feff}{\"type\": \"array\"}");
+    let gaps = &report(&["bench", "--rounds", "1", "--flood", "--schemas", &schema])["gaps"];
+    assert_eq!(
+        [&gaps[0]["beside"], &gaps[1]["beside"]],
+        ["a prompt of 1023 tokens", "the schemas"]
+    );
+    assert!(gaps[0]["speed_kept"].as_f64() > Some(0.0) && gaps[1]["tokens"].as_u64() > Some(1));
 }

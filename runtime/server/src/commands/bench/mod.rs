@@ -50,8 +50,8 @@ pub struct Args {
 }
 
 pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
-    logging::start(args.log_level, logging::Format::Auto);
     let schemas = (!args.schemas.is_empty()).then(|| Schemas::read(&args.schemas)).transpose()?;
+    logging::start(args.log_level, logging::Format::Auto);
     let say = |line: String| if args.json { Ok(()) } else { print(line) };
     let began = Instant::now();
     let mut backend = args.source.backend(deployment)?;

@@ -48,7 +48,7 @@ impl Schemas {
         let time = TIME_A_ROUND * load.rounds as u32;
         let limits = Limits::new(None, info.limits.sequences, time);
         let grammars = Grammars::new(self.nursery, &text.lexicon(info.vocab), limits);
-        Gaps::measure(load, format!("{} costly schemas", sources.len()), |load| {
+        Gaps::measure(load, "the schemas".into(), |load| {
             let began = Instant::now();
             let (engine, grammars, sources) = (load.engine, &grammars, &sources);
             let client = |first: usize| async move {
