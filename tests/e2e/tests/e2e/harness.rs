@@ -119,6 +119,17 @@ impl Server {
         Server { child, log: Arc::default(), client: Client::new("") }
     }
 
+    /// A server whose log is read up to its address, and the rest of that log.
+    pub fn unheard(mut command: Command) -> (Server, impl Iterator<Item = String>) {
+        let mut server = Server::unwatched(command.stderr(Stdio::piped()).spawn().unwrap());
+        let mut log =
+            BufReader::new(server.child.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let line = log.find(|line| line.contains("listening on")).unwrap();
+        let url = line.split("listening on ").nth(1).unwrap().split('"').next().unwrap();
+        server.client = Client::new(url);
+        (server, log)
+    }
+
     /// What it has written to standard error so far.
     pub fn log(&self) -> String {
         self.log.lock().unwrap().clone()

@@ -1,29 +1,19 @@
 //! The log and the audit log, when their destinations hang, fill up or are taken away.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
 use std::net::TcpStream;
-use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::thread;
 
 use serde_json::Value;
 
-use crate::harness::{Client, Fixture, Server};
+use crate::harness::{Fixture, Server};
 use crate::operator::*;
 
 /// A server whose process has this hard limit.
 pub fn limited(resource: u32, most: u64, arguments: &[&str]) -> Server {
     let mut command = Fixture::cpu("llama").serving(arguments);
-    let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
-    #[allow(unsafe_code)]
-    // SAFETY: the child makes one system call, with a pointer to its own copy of `limit`.
-    unsafe {
-        command.pre_exec(move || match libc::setrlimit(resource as _, &limit) {
-            0 => Ok(()),
-            _ => Err(std::io::Error::last_os_error()),
-        })
-    };
+    limit(&mut command, resource, most);
     Server::start(command).unwrap()
 }
 
@@ -42,12 +32,7 @@ fn stop(server: &mut Server) -> usize {
 
 #[test]
 fn a_log_that_nobody_reads_holds_up_neither_requests_nor_the_stop() {
-    let mut command = Fixture::cpu("llama").serving(&[]);
-    let mut server = Server::unwatched(command.stderr(Stdio::piped()).spawn().unwrap());
-    let mut log = BufReader::new(server.child.stderr.take().unwrap()).lines();
-    let line = log.find(|line| line.as_ref().unwrap().contains("listening on")).unwrap().unwrap();
-    let url = line.split("listening on ").nth(1).unwrap().split('"').next().unwrap();
-    server.client = Client::new(url);
+    let (mut server, log) = Server::unheard(Fixture::cpu("llama").serving(&[]));
     // Twice what a pipe holds.
     for _ in 0..800 {
         assert_eq!(server.client.get("/none").0, 404);

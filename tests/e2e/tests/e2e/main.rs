@@ -1,5 +1,6 @@
 //! Tests of real server binaries, over HTTP on loopback. They are one binary, to link once.
 
+mod chaos;
 mod connections;
 mod cpu_backend;
 mod faults;

@@ -2,8 +2,9 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Child;
+use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -71,6 +72,19 @@ pub fn metric(server: &Server, name: &str, label: &str) -> f64 {
 /// The status that the smallest completion gets with this key.
 pub fn status(server: &Server, key: &str) -> u16 {
     server.client.with_key(key).post("/v1/completions", &json!({"prompt": "a", "max_tokens": 1})).0
+}
+
+/// Gives the process this hard limit.
+pub fn limit(command: &mut Command, resource: u32, most: u64) {
+    let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
+    #[allow(unsafe_code)]
+    // SAFETY: the child makes one system call, with a pointer to its own copy of `limit`.
+    unsafe {
+        command.pre_exec(move || match libc::setrlimit(resource as _, &limit) {
+            0 => Ok(()),
+            _ => Err(std::io::Error::last_os_error()),
+        })
+    };
 }
 
 pub fn signal(server: &Server, signal: i32) {
