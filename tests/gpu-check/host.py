@@ -82,7 +82,7 @@ class Process:
         launched = [fields["kernel"] for _, fields in log if "kernel" in fields]
         # A program that ends by itself names any kernel that it blames.
         was_cut_off = isinstance(error, Overdue | Unfinished) or (self.child.poll() or 0) < 0
-        stuck = [f"the last kernel launched was {launched[-1]}"] if launched and was_cut_off else []
+        stuck = [f"the last launch logged was {launched[-1]}"] if launched and was_cut_off else []
         first, _, rest = str(error).partition("\n")
         tails = [rest, self.read("out")[-KEPT_CHARACTERS:], "\n".join(lines)[-KEPT_CHARACTERS:]]
         return "\n".join(filter(None, ["; ".join([first, *errors[:1], *cases, *stuck]), *tails]))

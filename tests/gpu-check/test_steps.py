@@ -131,7 +131,7 @@ print("at 127.0.0.1:1 ", file=sys.stderr, flush=True)
 signal.pause()"""
     attempt = Attempt(host, 600)
     with (
-        pytest.raises(Overdue, match="over its limit of 0 s; the last kernel launched was attention"),
+        pytest.raises(Overdue, match="over its limit of 0 s; the last launch logged was attention"),
         attempt.started([stand_in(host, "hangs", source)]) as process,
     ):
         attempt.address(process, "at ")
