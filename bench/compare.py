@@ -9,6 +9,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -62,7 +63,7 @@ def main() -> None:
         engine(Row("warm-up", 64, 0, 1, 0))
 
     short = []
-    for row in ROWS[:1] if args.int8 else ROWS:
+    for row in [replace(ROWS[0], target=1.3)] if args.int8 else ROWS:
         rounds = [{name: engine(row) for name, engine in engines.items()} for _ in range(args.rounds)]
         rates = {name: median(one[name] for one in rounds) for name in engines}
         ratio = rates["server"] / max(rates["llama.cpp"], rates["OpenVINO"])

@@ -26,9 +26,9 @@ class Row:
 
 
 ROWS = [
-    Row("decode, 1 stream", 8, 128, 1, 1.3),
+    Row("decode, 1 stream", 8, 128, 1, 1.7),
     Row("decode, 16 streams", 128, 64, 16, 1.6),
-    Row("decode after 4,096", 4096, 256, 1, 1.6),
+    Row("decode after 4,096", 4096, 256, 1, 2.0),
     Row("prefill 512", 512, 0, 1, 1.1),
     Row("prefill 4,096", 4096, 0, 1, 1.1),
 ]

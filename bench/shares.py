@@ -1,25 +1,18 @@
 #!/usr/bin/env python3
 """Compares the shares of the machine's limits that two CPU binaries reach.
 
-A shared host's limits drift by more than two models differ. So the two take turns on each row, and
-the figure is the median ratio of neighbouring turns, in which the limits cancel.
+The two take turns on each row, as in turns.py, so that the drifting limits cancel.
 """
 
-import argparse
 import json
 import subprocess
-import sys
 from pathlib import Path
-from statistics import quantiles
+from typing import Any
 
-from rows import ROWS, THREADS, over_http, rate
+from rows import ROWS
+from turns import FLAGS, arguments, ratios, show
 
-sys.path[:0] = [str(Path(__file__).parents[1] / "tests" / folder) for folder in ("acceptance", "clients")]
-from harness import Client, Json
-
-from servers import serve
-
-FLAGS = ["--threads", str(THREADS)]
+Json = dict[str, Any]
 
 
 def report(binary: Path) -> Json:
@@ -34,23 +27,12 @@ def least_seconds(row: Json, peak: Json) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("first", type=Path)
-    parser.add_argument("second", type=Path)
-    parser.add_argument("--rounds", type=int, default=9)
-    args = parser.parse_args()
+    args = arguments(__doc__).parse_args()
     reports = [report(args.first), report(args.second)]
-    with serve(args.first, FLAGS, {}) as first, serve(args.second, FLAGS, {}) as second:
-        engines = [over_http(Client(server.url, server.key)) for server in (first, second)]
-        print("the second's share over the first's: median (quartiles)")
-        for index, row in enumerate(ROWS):
-            costs = [least_seconds(one["rows"][index], reports[0]["peak"]) for one in reports]
-            ratios = []
-            for _ in range(args.rounds):
-                shares = [rate(engine, row) * cost for engine, cost in zip(engines, costs, strict=True)]
-                ratios.append(shares[1] / shares[0])
-            low, middle, high = quantiles(ratios)
-            print(f"{row.name:20}{middle:.2f} ({low:.2f} to {high:.2f})", flush=True)
+    print("the second's share over the first's: median (quartiles)")
+    for index, quartiles in enumerate(ratios(args.first, args.second, ROWS, args.rounds)):
+        first, second = (least_seconds(one["rows"][index], reports[0]["peak"]) for one in reports)
+        show(ROWS[index], [ratio * second / first for ratio in quartiles])
 
 
 if __name__ == "__main__":
