@@ -105,7 +105,7 @@ fn has_digit(text: &str) -> bool {
     text.bytes().any(|byte| byte.is_ascii_digit())
 }
 
-fn is_guessable(secret: &str) -> bool {
+pub(super) fn is_guessable(secret: &str) -> bool {
     secret.len() < SECRET_BYTES
         || !has_digit(secret)
         || BTreeSet::from_iter(secret.bytes()).len() < VARIETY

@@ -3,14 +3,15 @@
 use plimsoll_capacity::Share;
 use plimsoll_engine::TenantLimits;
 
+use super::doubt::is_guessable;
 use super::{Digest, KeysError};
 
 const MAX_NAME_BYTES: usize = 128;
 const MAX_SECRET_BYTES: usize = 4_096;
 const OPTIONS: [&str; 4] = ["id", "running", "queued", "kv_share"];
 const NAME_RULE: &str = "must be 1 to 128 bytes of letters, digits and `-_.@/+`";
-/// What starts a comment in other formats.
-const OTHER_COMMENTS: [&str; 7] = ["//", "/*", "--", ";", "%", "::", "<!--"];
+/// What starts a comment in other formats. `--` may also start a tenant's name.
+const OTHER_COMMENTS: [&str; 6] = ["//", "/*", ";", "%", "::", "<!--"];
 
 pub(super) struct Line<'a> {
     pub tenant: &'a str,
@@ -44,11 +45,19 @@ pub(super) fn lines(file: &[u8]) -> Result<Vec<(usize, Line<'_>)>, KeysError> {
 }
 
 fn parse_line<'a>(words: &[&'a str]) -> Result<Line<'a>, String> {
-    if OTHER_COMMENTS.iter().any(|mark| words[0].starts_with(mark))
-        || !words[0].contains(char::is_alphanumeric)
-    {
-        return Err("this is not a key, and only `#` starts a comment".into());
+    let first = words[0];
+    let is_rule = first.len() > 1 && first.bytes().all(|byte| byte == b'-');
+    let is_comment = is_rule || OTHER_COMMENTS.iter().any(|mark| first.starts_with(mark));
+    if !is_comment && !first.starts_with("--") && first.contains(char::is_alphanumeric) {
+        return parse_key(words);
     }
+    // Beside a sound secret, an odd name is a key, with a warning.
+    let key = parse_key(words).ok();
+    key.filter(|line| !is_comment && !line.secret.is_some_and(is_guessable))
+        .ok_or_else(|| "this is not a key, and only `#` starts a comment".into())
+}
+
+fn parse_key<'a>(words: &[&'a str]) -> Result<Line<'a>, String> {
     let &[tenant, secret, ref options @ ..] = words else {
         return Err("a key is a tenant, a space and a secret".into());
     };

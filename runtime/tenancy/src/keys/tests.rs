@@ -54,6 +54,9 @@ fn a_wrong_line_is_named_and_never_quoted() {
         ("--ann MARK", "only `#` starts a comment"),
         ("; ann MARK", "only `#` starts a comment"),
         ("- MARK", "only `#` starts a comment"),
+        (&format!("//ann {RANDOM}"), "only `#` starts a comment"),
+        (&format!("---- {RANDOM}"), "only `#` starts a comment"),
+        (&format!("-- ann {RANDOM}"), "only `#` starts a comment"),
         ("____ ____", "only `#` starts a comment"),
         ("ann MARK#1", "holds `#`"),
         ("ann \"MARK\"", "no quotes"),
@@ -101,6 +104,9 @@ fn a_line_that_may_not_be_meant_as_a_key_works_with_a_warning_that_never_quotes_
         ("ann sk-6f1c0e2b9d7a...8e23", "placeholder"),
         ("ann tokens_per_day=1000", "an option"),
         ("-ann 0b8e5d1f3a7c46e2b9d0", "comment"),
+        ("--ci 0b8e5d1f3a7c46e2b9d0", "comment"),
+        ("_ 0b8e5d1f3a7c46e2b9d0", "comment"),
+        ("@ 0b8e5d1f3a7c46e2b9d0", "comment"),
         ("REM 0b8e5d1f3a7c46e2b9d0", "comment"),
     ] {
         let (file, (_, secret)) = (format!("bo {RANDOM}\n{line}\n"), line.split_once(' ').unwrap());
