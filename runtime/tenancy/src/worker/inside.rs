@@ -7,8 +7,10 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::Duration;
 use std::{mem, ptr, thread};
 
 use libc::c_int;
@@ -52,14 +54,28 @@ pub fn spawn(name: &str, stack: usize, main: impl FnOnce(Link) + Send) -> io::Re
                 _ = catch_unwind(AssertUnwindSafe(|| Link::first(theirs.into()).map(main)));
                 exit()
             }
-            _ => Ok(()),
+            _ => Ok(fs::read_link("/proc/thread-self")),
         }
     };
-    thread::scope(|scope| {
+    let task = thread::scope(|scope| {
         let thread = thread::Builder::new().name(name.into()).stack_size(stack);
         thread.spawn_scoped(scope, fork)?.join().unwrap_or(Err(io::ErrorKind::Other.into()))
     })?;
+    if let Ok(task) = task {
+        wait_until_unlisted(&task);
+    }
     Ok(ours)
+}
+
+/// A thread can be joined before the kernel stops listing it, and the sandbox counts that list.
+fn wait_until_unlisted(task: &Path) {
+    for _ in 0..1_000 {
+        let mut tasks = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+        if !tasks.any(|listed| task.ends_with(listed.file_name())) {
+            return;
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
 }
 
 /// A worker's end of its socket. Once the server has closed the other, any use ends the worker.
