@@ -109,23 +109,43 @@ fn hosting(worker: &Worker) -> (Hosting, Bytes) {
     (hosting, in_process.min(reserve.unwrap_or_default()))
 }
 
+/// The host's memory that a worker may need besides its devices' budgets.
+pub fn beyond_reserve(worker: &Worker) -> Bytes {
+    let (hosting, reserved) = hosting(worker);
+    Bytes(hosting.peak().0 - reserved.0)
+}
+
+/// How many of one tenant's connections its request memory holds, without TLS and with it.
+fn connections_in_memory(hosting: &Hosting) -> [u64; 2] {
+    let memory = Hosting::for_new_work(Hosting::ceiling(hosting.requests.0));
+    [0, Hosting::TLS_BYTES].map(|tls| {
+        let each = Hosting::CONNECTION_BYTES + tls + Hosting::REQUEST_BYTES;
+        (memory / each as u64).min(Hosting::ceiling(Hosting::CONNECTIONS.into()))
+    })
+}
+
 fn tenants(worker: &Worker) -> Vec<String> {
     let (hosting, reserved) = hosting(worker);
     let row = |name: &str, all: &str, one: &str| format!("    {name:<12} {all:>10} {one:>12}");
     let shared = |name, Bytes(all)| row(name, &size(all), &size(Hosting::ceiling(all)));
-    let (total, connections) = (hosting.total().0, Hosting::CONNECTIONS.into());
+    let (peak, connections) = (hosting.peak().0, Hosting::CONNECTIONS.into());
+    let [plain, tls] = connections_in_memory(&hosting).map(commas);
     vec![
         format!("  {:<14} {:>10} {:>12}", "host, at most", "all", "one tenant"),
         shared("requests", hosting.requests),
         row("workspace", &size(hosting.workspace.0), "in turns"),
         shared("grammars", hosting.grammars),
-        row("total", &size(total), "") + &format!("  {} of it in the reserve", size(reserved.0)),
-        row("connections", &commas(connections), &commas(Hosting::ceiling(connections))),
+        row("idle", &size(hosting.idle().0), "") + "  connections between requests",
+        row("one body", &size(hosting.one_body.0), "in turns") + "  assumed",
+        row("peak", &size(peak), "") + &format!("  {} of it in the reserve", size(reserved.0)),
+        row("connections", &commas(connections), &commas(Hosting::ceiling(connections)))
+            + &format!("  memory holds {plain}, or {tls} with TLS"),
     ]
 }
 
 fn tenants_json(worker: &Worker) -> Value {
     let (hosting, reserved) = hosting(worker);
+    let [plain, tls] = connections_in_memory(&hosting);
     json!({
         "requests_bytes": hosting.requests.0,
         "tenant_requests_bytes": Hosting::ceiling(hosting.requests.0),
@@ -133,9 +153,14 @@ fn tenants_json(worker: &Worker) -> Value {
         "grammars_bytes": hosting.grammars.0,
         "tenant_grammars_bytes": Hosting::ceiling(hosting.grammars.0),
         "total_bytes": hosting.total().0,
+        "idle_bytes": hosting.idle().0,
+        "one_body_bytes": hosting.one_body.0,
+        "peak_bytes": hosting.peak().0,
         "in_reserve_bytes": reserved.0,
         "connections": Hosting::CONNECTIONS,
         "tenant_connections": Hosting::ceiling(Hosting::CONNECTIONS.into()),
+        "tenant_connections_in_memory": plain,
+        "tenant_tls_connections_in_memory": tls,
     })
 }
 

@@ -71,13 +71,24 @@ def test_strict_validation_notices_a_misspelt_field(tmp_path: Path) -> None:
 def test_requests_come_from_the_plan(tmp_path: Path) -> None:
     spec = cpu_spec(tmp_path)
     plan = json.loads(subprocess.check_output([PLIMSOLL, "plan", spec, "--json"]))
-    total = plan["workers"][0]["devices"][0]["total_bytes"]
+    host = plan["workers"][0]["host"]
+    beyond = host["peak_bytes"] - host["in_reserve_bytes"]
+    total = plan["workers"][0]["devices"][0]["total_bytes"] + beyond
     worker = objects(spec, "Deployment")["worker"]
     resources = container(worker)["resources"]
     assert 0 <= int(resources["requests"]["memory"].removesuffix("Mi")) * 2**20 - total < 2**20
     assert (worker["spec"]["replicas"], resources["limits"]) == (3, {"memory": "4096Mi"})
     prefill = container(objects(GLM, "Deployment")["prefill"])
     assert prefill["resources"]["limits"] == {"nvidia.com/gpu": "8"}
+    assert int(prefill["resources"]["requests"]["memory"].removesuffix("Mi")) > (3 + 8 + 1) * 1024
+
+
+def test_the_limit_leaves_room_for_grammars_on_a_small_device(tmp_path: Path) -> None:
+    spec = cpu_spec(tmp_path)
+    spec.write_text(spec.read_text().replace("4 GiB", "2 GiB"))
+    resources = container(objects(spec, "Deployment")["worker"])["resources"]
+    assert resources["limits"]["memory"] == resources["requests"]["memory"]
+    assert int(resources["limits"]["memory"].removesuffix("Mi")) > 2048
 
 
 def test_pods_are_locked_down_and_only_the_gateway_has_the_admin_key() -> None:

@@ -1,6 +1,7 @@
 //! The workload of one role.
 
 use plimsoll_dsl::plan::{Processor, Role, Worker};
+use plimsoll_dsl::report::beyond_reserve;
 use serde_json::{Value, json};
 
 use super::{DRAIN_SECONDS, HANDOFF_PORT, HTTP_PORT, Release, probe};
@@ -8,9 +9,9 @@ use super::{DRAIN_SECONDS, HANDOFF_PORT, HTTP_PORT, Release, probe};
 /// Start-up is given two minutes, and time to read the weights at this many bytes a second.
 const SLOWEST_READ: u64 = 100_000_000;
 
-/// The plan covers a GPU's memory but not its host's, for which these are assumed.
-const HOST_MIB: u32 = 3_072;
-const HOST_MIB_PER_GPU: u32 = 1_024;
+/// What a GPU worker's program and driver are assumed to need of its host.
+const HOST_BYTES: u64 = 3 << 30;
+const HOST_BYTES_PER_GPU: u64 = 1 << 30;
 
 /// The flags that name a secret file, and its key in the secret. Only the first is for every role.
 const SECRETS: [(&str, &str); 5] = [
@@ -78,13 +79,17 @@ pub(super) fn objects(release: &Release, worker: &Worker) -> Vec<Value> {
 fn resources(worker: &Worker, cpus: u32) -> Value {
     let mebibytes = |bytes: u64| format!("{}Mi", bytes.div_ceil(1 << 20));
     let (budget, gpus, cpus) = (worker.stages[0].budget, worker.target.devices, cpus.to_string());
+    let with_tenants = |own: u64| own.saturating_add(beyond_reserve(worker).0);
     match worker.target.processor {
-        Processor::Cpu => json!({
-            "requests": { "cpu": cpus, "memory": mebibytes(budget.total(&worker.promise).0) },
-            "limits": { "memory": mebibytes(budget.memory.0) },
-        }),
+        Processor::Cpu => {
+            let needed = with_tenants(budget.total(&worker.promise).0);
+            json!({
+                "requests": { "cpu": cpus, "memory": mebibytes(needed) },
+                "limits": { "memory": mebibytes(needed.max(budget.memory.0)) },
+            })
+        }
         Processor::Cuda { .. } => json!({
-            "requests": { "cpu": cpus, "memory": format!("{}Mi", HOST_MIB + gpus * HOST_MIB_PER_GPU) },
+            "requests": { "cpu": cpus, "memory": mebibytes(with_tenants(HOST_BYTES + u64::from(gpus) * HOST_BYTES_PER_GPU)) },
             "limits": { "nvidia.com/gpu": gpus.to_string() },
         }),
     }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use plimsoll_codegen::measure;
 use plimsoll_dsl::devices::{CATALOGUE, Card};
 use plimsoll_dsl::plan::Plan;
+use plimsoll_dsl::report::beyond_reserve;
 
 /// First windows, which keep the first pool modest. A comment gives the model's own limit.
 const CPU_CONTEXT: u64 = 8_192;
@@ -68,7 +69,8 @@ impl Writer<'_> {
             self.file(positions, CPU_CONTEXT, &worker)
         };
         let worker = self.plan(&with_memory(1 << 30)?)?.workers.remove(0);
-        with_memory(worker.stages[0].budget.total(&worker.promise).0.div_ceil(1 << 30))
+        let total = worker.stages[0].budget.total(&worker.promise).0;
+        with_memory(total.saturating_add(beyond_reserve(&worker).0).div_ceil(1 << 30))
     }
 
     /// The file, and its worker's keys.

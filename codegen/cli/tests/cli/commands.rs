@@ -35,7 +35,11 @@ fn plan_shows_a_deployment_that_does_not_fit_and_what_would() {
 fn plan_takes_tenants_memory_from_the_reserve_and_any_reserve_still_fits() {
     let shell = Shell::new();
     shell.write("model.plim", &shell.read("models/smollm2/model.plim"));
-    for (reserve, requests, reserved) in [(256, 160, 208), (1_024, 640, 832), (1, 40, 1)] {
+    for (reserve, requests, reserved, connections) in [
+        (256, 160, 208, "1,920, or 808"),
+        (1_024, 640, 832, "2,048, or 2,048"),
+        (1, 40, 1, "480, or 202"),
+    ] {
         let worker =
             format!("device = cpu(memory = 4 GiB)\nkv_pool = 1 windows\nreserve = {reserve} MiB");
         let settings = format!("model = smollm2\ncontext = 8_192 tokens\nworker {{\n{worker}\n}}");
@@ -48,7 +52,11 @@ fn plan_takes_tenants_memory_from_the_reserve_and_any_reserve_still_fits() {
         let found = ["requests", "tenant_requests", "in_reserve"].map(mebibytes);
         assert_eq!(found, [requests, requests / 2, reserved]);
         assert_eq!(mebibytes("total"), requests + mebibytes("workspace") + mebibytes("grammars"));
-        assert!(shell.ok("plimsoll plan d.plim").contains("of it in the reserve"));
+        assert_eq!(["idle", "one_body"].map(mebibytes), [requests / 2, 216]);
+        assert_eq!(mebibytes("peak"), mebibytes("total") + requests / 2 + 216);
+        let table = shell.ok("plimsoll plan d.plim");
+        assert!(table.contains("of it in the reserve"), "{table}");
+        assert!(table.contains(&format!("memory holds {connections} with TLS")), "{table}");
     }
 }
 

@@ -16,6 +16,10 @@ fn a_new_crate_checks_and_so_does_its_commented_gpu_deployment() {
     assert_eq!(package["dependencies"][0]["path"].as_str(), repository().join("runtime").to_str());
 
     let path = "my models/chat-2/deployment.plim";
+    let worker = &json(&shell.ok(&format!("plimsoll plan '{path}' --json")))["workers"][0];
+    let [peak, reserved] = ["peak_bytes", "in_reserve_bytes"].map(|it| &worker["host"][it]);
+    let beyond = peak.as_u64().unwrap() - reserved.as_u64().unwrap();
+    assert!(worker["devices"][0]["free_bytes"].as_u64().unwrap() >= beyond, "{worker}");
     let spec = shell.read(path);
     let (live, commented) = spec.split_once("#\n").unwrap();
     shell.write(path, &format!("{live}{}", commented.replace("# ", "")));

@@ -1,5 +1,7 @@
 //! What one request may ask for. `docs/api.md` states each of these.
 
+use plimsoll_capacity::{Hosting, Tokens};
+
 /// How deeply a body's arrays and objects may nest.
 pub const JSON_DEPTH: usize = 64;
 /// Prompts times `n`.
@@ -16,9 +18,8 @@ pub const CACHE_SALT_BYTES: usize = 1_024;
 /// The tokens that a stream's reader may fall behind before it is cut off.
 pub const UNREAD_TOKENS: usize = 16_384;
 
-/// Text is about four bytes a token, and six bytes a character at worst once escaped.
 pub fn body_bytes(window: usize) -> usize {
-    (2 << 20) + 32 * window
+    Hosting::body_bytes(Tokens(window as u64)) as usize
 }
 
 /// A parsed value takes far more memory than its text, so their number has a limit of its own.

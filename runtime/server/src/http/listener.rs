@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use plimsoll_capacity::Hosting;
 use plimsoll_tenancy::{Watched, process};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
@@ -22,9 +23,6 @@ const BACKLOG: u32 = 4_096;
 /// How long the last errors, and the last words to prefill workers, may take after a drain.
 const FAREWELL: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(20);
-/// A connection's task and buffers, and what TLS adds to them.
-const CONNECTION_BYTES: usize = 20 << 10;
-const TLS_BYTES: usize = 44 << 10;
 /// What TLS may hold of a reply that the client has not read.
 const TLS_UNSENT_BYTES: usize = 16 << 10;
 
@@ -117,7 +115,7 @@ async fn accept(
     let Limits { connections, surplus, header, .. } = site.limits;
     let sockets = Arc::new(Semaphore::new(connections as usize + surplus as usize));
     let lobby = Lobby::new(&state.room, surplus);
-    let bytes = CONNECTION_BYTES + if tls.is_some() { TLS_BYTES } else { 0 };
+    let bytes = Hosting::CONNECTION_BYTES + if tls.is_some() { Hosting::TLS_BYTES } else { 0 };
     loop {
         let stream = match listener.accept().await {
             Ok((stream, _)) => stream,

@@ -7,16 +7,15 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use plimsoll_capacity::Hosting;
 use tokio::sync::Notify;
 
 use crate::room::{Claim, Refusal, Room, Shortage};
 
-/// What a request's headers, its task and any error add to its connection.
-const REQUEST_BYTES: usize = 12 << 10;
 /// This many stay in the lobby however short memory is, so that a health check always gets in.
 const ALWAYS_WELCOME: usize = 64;
 
-/// The connections that no tenant answers for. Together they have one share of the memory.
+/// The connections that no tenant answers for. Their memory is apart from the tenants'.
 pub(super) struct Lobby {
     /// Newcomers that are safe from each other while an idle connection could go instead.
     newcomers: usize,
@@ -28,7 +27,7 @@ struct Queues {
     waiting: [BTreeMap<u64, Waiting>; 2],
     arrivals: u64,
     bytes: usize,
-    claim: Claim,
+    most_bytes: usize,
 }
 
 struct Waiting {
@@ -65,9 +64,8 @@ pub(super) struct Occupied {
 
 impl Lobby {
     pub fn new(room: &Room, newcomers: u32) -> Arc<Lobby> {
-        // No tenant's name is empty.
-        let claim = room.memory.claim(&"".into());
-        let queues = Queues { waiting: Default::default(), arrivals: 0, bytes: 0, claim };
+        let most_bytes = room.idle_bytes;
+        let queues = Queues { waiting: Default::default(), arrivals: 0, bytes: 0, most_bytes };
         Arc::new(Lobby { newcomers: newcomers as usize, queues: Mutex::new(queues) })
     }
 
@@ -100,9 +98,9 @@ impl Queues {
         }
     }
 
-    /// Evicts until the ledger covers those that are left.
+    /// Evicts until those that are left fit.
     fn settle(&mut self, newcomers: usize) {
-        while self.claim.cover(self.bytes).is_err()
+        while self.bytes > self.most_bytes
             && self.waiting.iter().map(BTreeMap::len).sum::<usize>() > ALWAYS_WELCOME
         {
             self.evict(newcomers.min(ALWAYS_WELCOME));
@@ -131,7 +129,7 @@ impl Seat {
         let (mut connection, mut memory) =
             (room.connections.claim(tenant), room.memory.claim(tenant));
         connection.cover(1).map_err(Shortage::of_connections)?;
-        memory.cover(standing.bytes + REQUEST_BYTES).map_err(Shortage::of_memory)?;
+        memory.admit(standing.bytes + Hosting::REQUEST_BYTES).map_err(Shortage::of_memory)?;
         self.stop_waiting(&mut standing);
         standing.claims = Some(Claims { _connection: connection, memory });
         standing.requests += 1;
@@ -143,7 +141,7 @@ impl Seat {
         let standing = &mut *self.standing();
         standing.bytes += more;
         if let Some(Claims { memory, .. }) = &mut standing.claims {
-            if memory.cover(standing.bytes + REQUEST_BYTES).is_err() {
+            if memory.cover(standing.bytes + Hosting::REQUEST_BYTES).is_err() {
                 self.eviction.notify_one();
             }
         } else if let Some(number) = standing.number {
@@ -168,7 +166,6 @@ impl Seat {
         let (queues, number) = (&mut *self.lobby.queues(), standing.number.take());
         if let Some(waiting) = number.and_then(|it| queues.waiting[standing.queue()].remove(&it)) {
             queues.bytes -= waiting.bytes;
-            queues.settle(self.lobby.newcomers);
         }
     }
 
@@ -188,6 +185,48 @@ impl Drop for Occupied {
         let mut standing = self.seat.standing();
         if standing.requests == self.request && standing.claims.take().is_some() {
             self.seat.wait(&mut standing);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use plimsoll_capacity::{Bytes, Tokens};
+
+    use super::*;
+
+    const PLAIN: usize = Hosting::CONNECTION_BYTES;
+    const TLS: usize = PLAIN + Hosting::TLS_BYTES;
+
+    /// It has 160 MiB of request memory.
+    fn room(has_keys: bool) -> (Room, Arc<Lobby>) {
+        let hosting = Hosting::new(Some(Bytes(256 << 20)), Tokens(1_024), 1);
+        let room = Room::new(hosting, 1_024, Hosting::CONNECTIONS, has_keys);
+        let lobby = Lobby::new(&room, 64);
+        (room, lobby)
+    }
+
+    #[test]
+    fn idle_connections_stop_at_their_own_limit_and_take_nothing_from_a_tenant() {
+        for (has_keys, share) in [(false, 160 << 20), (true, 80 << 20)] {
+            let ((room, lobby), tenant) = (room(has_keys), Arc::from("a"));
+            let idle: Vec<_> = (0..4_000).map(|_| lobby.seat(TLS)).collect();
+            let open = idle.iter().filter(|seat| seat.evicted().now_or_never().is_none());
+            assert_eq!(open.count(), 1_280);
+            assert!(lobby.seat(TLS).occupy(&room, &tenant).is_ok());
+            assert_eq!(room.memory.claim(&tenant).cover(share), Ok(()));
+        }
+    }
+
+    #[test]
+    fn a_tenants_new_connections_leave_a_quarter_for_its_running_replies() {
+        for (bytes, most) in [(PLAIN, 1_920), (TLS, 808)] {
+            let ((room, lobby), tenant) = (room(true), Arc::from("a"));
+            let occupy = || lobby.seat(bytes).occupy(&room, &tenant).ok();
+            let busy: Vec<_> = std::iter::from_fn(occupy).collect();
+            assert_eq!(busy.len(), most);
+            assert_eq!(room.memory.claim(&tenant).cover(20 << 20), Ok(()));
         }
     }
 }

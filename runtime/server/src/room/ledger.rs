@@ -94,7 +94,7 @@ impl Claim {
     /// [`Claim::cover`] for work that has not begun. It leaves a quarter of the share, so that a
     /// tenant's queue cannot take what its running requests need in order to finish.
     pub fn admit(&mut self, amount: usize) -> Result<(), Shortage> {
-        self.resize(amount as u64, |share| share - share / 4)
+        self.resize(amount as u64, Hosting::for_new_work)
     }
 
     fn resize(&mut self, amount: u64, usable: fn(u64) -> u64) -> Result<(), Shortage> {

@@ -25,6 +25,8 @@ pub struct Room {
     pub memory: Arc<Ledger>,
     /// Those that are carrying a tenant's request or its reply.
     pub connections: Arc<Ledger>,
+    /// What the other connections may hold together. It is no part of `memory`.
+    pub idle_bytes: usize,
     pub workspace: Workspace,
 }
 
@@ -38,6 +40,7 @@ impl Room {
         Room {
             memory,
             connections: Ledger::new(connections.into(), has_keys),
+            idle_bytes: hosting.idle().0 as usize,
             workspace: Workspace::new(hosting.workspace.0 as usize, bodies),
         }
     }
