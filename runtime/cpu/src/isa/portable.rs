@@ -1,5 +1,7 @@
 //! Plain arrays, which the compiler turns into the baseline's vectors: NEON on Arm, SSE2 on x86-64.
 
+use std::mem::transmute;
+
 use half::bf16;
 
 use super::{FP8_BITS, LANES, Simd, Widened, compiled_for, inlined};
@@ -71,11 +73,17 @@ impl Simd for Portable {
         fn sum(value: V) -> f32 { value.iter().sum() }
         fn largest(value: V) -> f32 { value.into_iter().fold(f32::NEG_INFINITY, f32::max) }
         fn dot_bytes(sum: V, weights: V, inputs: V) -> V {
-            // Shifts, where indexing would keep the compiler from using vectors.
-            let byte = |word: f32, at: u32| (word.to_bits() << (8 * at)).cast_signed() >> 24;
+            // Two products at a time fit sixteen bits, where baselines have quick multipliers.
+            let halves = |vector| transmute::<V, [i16; 2 * LANES]>(vector);
+            let (weights, inputs, mut twos) = (halves(weights), halves(inputs), [0; 2 * LANES]);
+            for i in 0..2 * LANES {
+                let low = (weights[i] << 8 >> 8) * (inputs[i] << 8 >> 8);
+                twos[i] = low.wrapping_add((weights[i] >> 8) * (inputs[i] >> 8));
+            }
+            let twos = transmute::<[i16; 2 * LANES], [i32; LANES]>(twos);
             lanes!(i => {
-                let products = (0..4).map(|at| byte(weights[i], at) * byte(inputs[i], at));
-                f32::from_bits(sum[i].to_bits().wrapping_add_signed(products.sum()))
+                let fours = (twos[i] << 16 >> 16) + (twos[i] >> 16);
+                f32::from_bits(sum[i].to_bits().wrapping_add_signed(fours))
             })
         }
         fn even(pairs: V) -> V { lanes!(i => f32::from_bits(pairs[i].to_bits() << 16)) }
