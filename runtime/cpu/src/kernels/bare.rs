@@ -13,6 +13,7 @@ unsafe fn chains<I: Simd>(rounds: usize, step: impl Fn(I::V, I::V) -> I::V) -> u
     let count = const { I::WIDENED.rows * I::WIDENED.vectors };
     let (operand, given) = (black_box(I::splat(0.0)), black_box([I::splat(0.0); MOST]));
     let mut sums = [operand; MOST];
+    #[allow(clippy::manual_memcpy, reason = "the sums are to stay in registers")]
     for index in 0..count {
         sums[index] = given[index];
     }
