@@ -82,3 +82,20 @@ pub fn ignore_signals() {
         unsafe { libc::signal(signal, libc::SIG_IGN) };
     }
 }
+
+/// Keeps the allocator from holding much more than is in use. By default glibc has eight heaps for
+/// each core, and each keeps what its costliest request once needed. Call it before threads start.
+pub fn keep_the_heap_small() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    for (setting, value) in [
+        (libc::M_ARENA_MAX, 2),
+        (libc::M_MMAP_THRESHOLD, 1 << 20),
+        (libc::M_TRIM_THRESHOLD, 4 << 20),
+    ] {
+        #[allow(unsafe_code)]
+        // SAFETY: it takes two integers, and changes only where later blocks come from.
+        unsafe {
+            libc::mallopt(setting, value)
+        };
+    }
+}

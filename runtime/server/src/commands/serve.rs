@@ -119,6 +119,7 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     // Keys may rotate during a long load. The first look at them afterwards finds the change.
     process::ignore_signals();
     let nursery = Nursery::spawn(!args.no_sandbox);
+    process::keep_the_heap_small();
     logging::collect(args.log_level, args.log_format);
     let options = args.load_options()?;
     args.check(deployment, &options)?;
