@@ -273,10 +273,14 @@ fn selftest_and_bench_run_on_random_weights_and_allocate_what_was_planned() {
     let figure = |name| bench["rows"][1][name].as_f64().unwrap();
     assert_eq!((figure("tokens_per_second") * figure("seconds")).round(), 2.0 * 783.0);
     assert_eq!(bench["flood"]["probes"], 10);
+}
 
-    let dir = Folder::new();
+#[test]
+fn bench_times_a_stream_beside_a_long_prompt_and_beside_schemas() {
+    let (dir, fixture) = (Folder::new(), Fixture::cpu("llama").env("PLIMSOLL_JSON", "1"));
     let schema = dir.replace("schema.json", "\u{feff}{\"type\": \"array\"}");
-    let gaps = &report(&["bench", "--rounds", "1", "--flood", "--schemas", &schema])["gaps"];
+    let report = stdout(&fixture, &["bench", "--rounds", "1", "--flood", "--schemas", &schema]);
+    let gaps = &serde_json::from_str::<Value>(&report).unwrap()["gaps"];
     assert_eq!(
         [&gaps[0]["beside"], &gaps[1]["beside"]],
         ["a prompt of 1023 tokens", "the schemas"]

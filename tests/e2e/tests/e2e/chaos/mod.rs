@@ -36,7 +36,7 @@ fn question(index: u64) -> Value {
     body
 }
 
-/// What the plan has for the server's own process, and for that and its grammars' processes.
+/// The plan's total, and that with its grammars' processes. Both are within the plan's peak.
 fn planned_bytes(name: &str) -> (u64, u64) {
     let deployment = plimsoll_fixtures::cpu().into_iter().find(|found| found.name == name).unwrap();
     let Workers::Single(worker) = deployment.workers else { panic!("{name} is split") };

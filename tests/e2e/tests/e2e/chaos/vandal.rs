@@ -78,7 +78,9 @@ impl<'a> Vandal<'a> {
             assert_eq!(events, ["admit", "end"], "{records:?}");
         }
         let of_polite = requests.values().filter(|records| records[0]["tenant"] == "polite");
-        assert_eq!((requests.len() as u64, of_polite.count() as u64), (admitted, polite));
+        assert_eq!(of_polite.count() as u64, polite);
+        // A client that leaves while its first record is written has both, and was never admitted.
+        assert!(requests.len() as u64 >= admitted, "{} of {admitted}", requests.len());
         assert_eq!(counted, deleted);
         counted
     }
