@@ -71,7 +71,9 @@ pub fn metric(server: &Server, name: &str, label: &str) -> f64 {
 
 /// The status that the smallest completion gets with this key.
 pub fn status(server: &Server, key: &str) -> u16 {
-    server.client.with_key(key).post("/v1/completions", &json!({"prompt": "a", "max_tokens": 1})).0
+    // Greedy, since a draw can be the token that stops a reply, which changes its outcome.
+    let body = json!({"prompt": "a", "max_tokens": 1, "temperature": 0});
+    server.client.with_key(key).post("/v1/completions", &body).0
 }
 
 /// Gives the process this hard limit.
