@@ -40,6 +40,20 @@ impl Admitted {
         requests.map(|request| (&*request.prompt, !request.score_prompt && request.max_tokens > 0))
     }
 
+    /// Among its tenant's waiting requests, the lowest value starts first; the default is zero. It
+    /// changes no other tenant's turn, and stops nothing that has started.
+    pub fn set_priority(&mut self, priority: i64) {
+        self.sequences.iter_mut().for_each(|sequence| sequence.priority = priority);
+    }
+
+    /// Keeps each sequence from choosing a stop token until its reply has this many tokens, unless
+    /// its constraint allows nothing else.
+    pub fn set_min_tokens(&mut self, count: u32) {
+        for sequence in &mut self.sequences {
+            sequence.penalties.withhold(&sequence.request.stop_tokens, count);
+        }
+    }
+
     /// Keeps a sequence's pages after it ends, for [`Engine::export`](crate::Engine::export), until
     /// they have been claimed and sent or `lifetime` has passed unclaimed. Unclaimed pages go
     /// sooner if a tenant with far fewer needs them.

@@ -190,6 +190,13 @@ impl Engine {
         Export { mailbox, hold, claim }
     }
 
+    /// Empties this tenant's prefix cache, and no other's, before any request that is submitted later.
+    pub fn flush_cache(&self, tenant: &Tenant) {
+        if let Some(tenant) = self.0.admission.gate.tenant(&tenant.name) {
+            self.0.mailbox.post(Command::Flush(tenant));
+        }
+    }
+
     /// Ends every request with an error after the current step, and refuses any more.
     pub fn stop(&self) {
         self.0.mailbox.post(Command::Stop);

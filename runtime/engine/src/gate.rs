@@ -99,6 +99,11 @@ impl Gate {
         Ok((Place { gate: self.clone(), tenant, running: false }, displaced))
     }
 
+    /// `None` for a tenant that has never sent a request.
+    pub fn tenant(&self, name: &str) -> Option<TenantId> {
+        self.lock().ids.get(name).copied()
+    }
+
     /// The scheduler has dealt with one displacement.
     pub fn displaced(&self, tenant: TenantId) {
         self.lock().tenants[tenant].displaced -= 1;

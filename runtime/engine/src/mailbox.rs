@@ -23,6 +23,7 @@ pub(crate) enum Command {
         index: Option<usize>,
     },
     Displace(TenantId),
+    Flush(TenantId),
     Pace {
         slowdown: f64,
         keys_a_row: f64,

@@ -6,6 +6,9 @@ use crate::sequence::Sequence;
 use crate::step::Adjustment;
 use crate::{Request, Sampling};
 
+/// Added to a withheld token's logit. It is finite, so that a mask can still force the token.
+const WITHHELD: f32 = -1e30;
+
 #[derive(Clone, Copy)]
 struct Seen {
     token: u32,
@@ -24,6 +27,9 @@ pub(crate) struct Penalties {
     in_prompt: Arc<[u32]>,
     /// Whether each new token changes the next adjustments.
     follows_reply: bool,
+    /// Tokens, in ascending order, that are not to be chosen for this many more.
+    withheld: Box<[u32]>,
+    withheld_for: u32,
 }
 
 impl Penalties {
@@ -51,11 +57,19 @@ impl Penalties {
             }
         };
         let counts = sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0;
-        Penalties { seen: Vec::new(), biases, in_prompt, follows_reply: repetition || counts }
+        let (follows_reply, withheld) = (repetition || counts, Box::default());
+        Penalties { seen: Vec::new(), biases, in_prompt, follows_reply, withheld, withheld_for: 0 }
+    }
+
+    /// Keeps `tokens`, which are in ascending order, out of the reply's first `count`.
+    pub fn withhold(&mut self, tokens: &[u32], count: u32) {
+        let is_moot = tokens.is_empty() || count == 0;
+        (self.withheld, self.withheld_for) =
+            if is_moot { Default::default() } else { (tokens.into(), count) };
     }
 
     pub fn follows_reply(&self) -> bool {
-        self.follows_reply
+        self.follows_reply || self.withheld_for > 0
     }
 
     pub fn len(&self) -> usize {
@@ -66,9 +80,11 @@ impl Penalties {
     pub fn start(&mut self, tokens: usize) {
         let entry = |token, bias, in_prompt| Seen { token, bias, in_prompt, in_reply: 0 };
         let growth = if self.follows_reply { tokens } else { 0 };
-        self.seen.reserve_exact(self.biases.len() + self.in_prompt.len() + growth);
+        let given = self.biases.len() + self.in_prompt.len() + self.withheld.len();
+        self.seen.reserve_exact(given + growth);
         self.seen.extend(self.biases.iter().map(|&(token, bias)| entry(token, bias, false)));
         self.seen.extend(self.in_prompt.iter().map(|&token| entry(token, 0.0, true)));
+        self.seen.extend(self.withheld.iter().map(|&token| entry(token, 0.0, false)));
         // A stable sort keeps a token's bias first, and is quick on the part that is sorted.
         self.seen.sort_by_key(|seen| seen.token);
         self.seen.dedup_by(|next, kept| {
@@ -79,6 +95,7 @@ impl Penalties {
     }
 
     pub fn record(&mut self, token: u32) {
+        self.withheld_for = self.withheld_for.saturating_sub(1);
         if self.follows_reply {
             match self.seen.binary_search_by_key(&token, |seen| seen.token) {
                 Ok(at) => self.seen[at].in_reply += 1,
@@ -94,10 +111,13 @@ impl Penalties {
             let replied = seen.in_reply > 0;
             let presence = if replied { sampling.presence_penalty } else { 0.0 };
             let repeated = replied || seen.in_prompt;
+            let add = seen.bias - presence - sampling.frequency_penalty * seen.in_reply as f32;
+            let withheld =
+                self.withheld_for > 0 && self.withheld.binary_search(&seen.token).is_ok();
             Adjustment {
                 token: seen.token,
                 repetition: if repeated { sampling.repetition_penalty } else { 1.0 },
-                add: seen.bias - presence - sampling.frequency_penalty * seen.in_reply as f32,
+                add: if withheld { WITHHELD } else { add },
             }
         })
     }

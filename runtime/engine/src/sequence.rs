@@ -54,6 +54,8 @@ pub(crate) struct Sequence {
     pub prefix: Option<Prefix>,
     pub transfer: Transfer,
     pub state: State,
+    /// Among its tenant's waiting sequences, the lowest starts first.
+    pub priority: i64,
 
     pub table: PageTable,
     /// Rows known to be in its pages. Attention's length comes from these and nothing else.
@@ -95,6 +97,7 @@ impl Sequence {
             prefix,
             transfer: Transfer::default(),
             state: State::Waiting,
+            priority: 0,
             table: PageTable::default(),
             written: 0,
             scheduled: 0,

@@ -234,7 +234,8 @@ impl Kv {
         ))
     }
 
-    fn evict(&mut self, tenant: TenantId) -> bool {
+    /// Frees the tenant's least recently used cached page, if it has one.
+    pub fn evict(&mut self, tenant: TenantId) -> bool {
         self.cache.evict(tenant).map(|page| self.free(page, tenant)).is_some()
     }
 

@@ -8,6 +8,7 @@
 
 mod batch;
 mod handoff;
+mod line;
 mod masks;
 mod memory;
 mod outbox;
@@ -33,6 +34,7 @@ use crate::transfer::HoldId;
 use crate::{Admitted, Failure, Finish, Health, Settings, Sink, Stats};
 use batch::Part;
 use handoff::Hold;
+use line::Line;
 use outbox::Outbox;
 use pace::Pace;
 
@@ -41,7 +43,7 @@ const CREDIT_STEPS: u64 = 4;
 
 struct TenantState {
     limits: Ceilings,
-    waiting: BTreeMap<SequenceId, Sequence>,
+    waiting: Line,
     /// Its sequences in [`Scheduler::running`].
     running: usize,
     /// The rows computed for it. The least served tenant goes first.
@@ -142,7 +144,7 @@ impl Scheduler {
         if self.tenants.len() <= tenant {
             self.tenants.resize_with(tenant + 1, || TenantState {
                 limits,
-                waiting: BTreeMap::new(),
+                waiting: Line::default(),
                 running: 0,
                 served: 0,
                 rank: None,
@@ -177,6 +179,14 @@ impl Scheduler {
 
     pub fn cancel(&mut self, group: SequenceId, index: Option<usize>) {
         self.end_group(group, index, Ok(Finish::Cancelled));
+    }
+
+    /// Empties a tenant's prefix cache. The pages that its sequences are using go when they end.
+    pub fn flush(&mut self, tenant: TenantId) {
+        for sequence in self.running.iter().filter(|sequence| sequence.tenant == tenant) {
+            self.kv.distrust(&sequence.table);
+        }
+        while tenant < self.tenants.len() && self.kv.evict(tenant) {}
     }
 
     fn end_group(
@@ -293,7 +303,7 @@ impl Scheduler {
         });
         self.order.sort_unstable_by_key(|&tenant| {
             let state = &tenants[tenant];
-            (state.served, state.waiting.keys().next().copied(), tenant)
+            (state.served, state.waiting.oldest(), tenant)
         });
         for (rank, &tenant) in self.order.iter().enumerate() {
             tenants[tenant].rank = Some(rank);

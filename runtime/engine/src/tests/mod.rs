@@ -7,6 +7,7 @@ mod defences;
 mod fairness;
 mod masks;
 mod model;
+mod options;
 mod oracle;
 mod pace;
 mod sampling;
