@@ -36,11 +36,11 @@ pub mod embed {
 #[doc(hidden)]
 pub mod __private {
     pub use plimsoll_checkpoint::Weights;
+    pub use plimsoll_command::main;
     pub use plimsoll_cpu as cpu;
     #[cfg(feature = "cuda")]
     pub use plimsoll_cuda as cuda;
     pub use plimsoll_server::deployment::{Loaded, Work, Worker, Workers};
-    pub use plimsoll_server::main;
 }
 
 #[cfg(feature = "cuda")]

@@ -1,15 +1,15 @@
-//! Plimsoll's HTTP server and the generated binary's command line.
+//! Plimsoll's HTTP server, and the commands that load a model.
 //!
-//! The macros give a [`deployment::Deployment`]. [`main`] makes a program of it, and
-//! [`deployment::Deployment::load`] an engine for embedding.
+//! The macros give a [`deployment::Deployment`]. A [`commands::Command`] runs it, and
+//! [`deployment::Deployment::load`] starts an engine for embedding.
 
 mod api;
-mod commands;
+pub mod commands;
 pub mod deployment;
 mod descriptors;
-mod grammars;
+pub mod grammars;
 mod http;
-mod logging;
+pub mod logging;
 mod metrics;
 mod model;
 mod recorder;
@@ -18,7 +18,6 @@ mod split;
 mod state;
 mod upkeep;
 
-pub use commands::main;
 pub use model::{LoadOptions, Model, Role};
 
 /// The types that a loaded [`Model`] takes and gives.

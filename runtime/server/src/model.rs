@@ -63,7 +63,11 @@ impl Deployment {
         let dir = self.locate(options.weights.as_deref())?;
         self.start(&self.open(&dir)?, &dir, options)
     }
+}
 
+/// The steps of loading, which the commands take one by one. They are no part of the released surface.
+#[doc(hidden)]
+impl Deployment {
     /// [`Deployment::load`], while another thread digests the checkpoint.
     pub(crate) fn load_identified(
         &self,
@@ -95,7 +99,7 @@ impl Deployment {
     }
 
     /// The checkpoint's folder. Only this may touch the network, and only if none is given.
-    pub(crate) fn locate(&self, given: Option<&Path>) -> Result<PathBuf> {
+    pub fn locate(&self, given: Option<&Path>) -> Result<PathBuf> {
         match (given, self.source) {
             (Some(dir), _) => Ok(dir.to_owned()),
             (None, Some((id, revision))) => Ok(Hub::from_env().snapshot(id, revision)?),
@@ -103,17 +107,13 @@ impl Deployment {
         }
     }
 
-    pub(crate) fn open(&self, dir: &Path) -> Result<Weights> {
+    pub fn open(&self, dir: &Path) -> Result<Weights> {
         let weights = Weights::open(dir)?;
         Expectations::parse(self.expectations)?.check_config(dir)?;
         Ok(weights)
     }
 
-    pub(crate) fn backend(
-        &self,
-        weights: &Weights,
-        options: &LoadOptions,
-    ) -> Result<Box<dyn Backend>> {
+    pub fn backend(&self, weights: &Weights, options: &LoadOptions) -> Result<Box<dyn Backend>> {
         let load = self.worker(options.role)?.load;
         let backend = load(weights, options.threads.map(NonZero::get));
         weights.check_unchanged()?;
@@ -122,11 +122,7 @@ impl Deployment {
         Ok(backend)
     }
 
-    pub(crate) fn engine(
-        &self,
-        mut backend: Box<dyn Backend>,
-        options: &LoadOptions,
-    ) -> Result<Engine> {
+    pub fn engine(&self, mut backend: Box<dyn Backend>, options: &LoadOptions) -> Result<Engine> {
         for check in backend.selftest(Depth::StartUp).context("the self-test could not run")? {
             ensure!(
                 check.passed(),

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use plimsoll_checkpoint::Weights;
-use plimsoll_engine::backend::Backend;
+use tracing::level_filters::LevelFilter;
 
 use crate::deployment::Deployment;
+use crate::logging;
 use crate::model::{LoadOptions, Role};
 
 const MAX_THREADS: usize = 1_024;
@@ -51,13 +52,28 @@ pub struct LoadOrInvent {
 }
 
 impl LoadOrInvent {
-    pub fn backend(&self, deployment: &Deployment) -> Result<Box<dyn Backend>> {
-        let weights = if self.random_weights {
-            Weights::random(0)
-        } else {
-            deployment.open(&deployment.locate(self.load.weights.as_deref())?)?
-        };
-        deployment.backend(&weights, &self.load.options())
+    /// The weights, and their folder unless they are random.
+    pub fn open(&self, deployment: &Deployment) -> Result<(Weights, Option<PathBuf>)> {
+        if self.random_weights {
+            return Ok((Weights::random(0), None));
+        }
+        let dir = deployment.locate(self.load.weights.as_deref())?;
+        Ok((deployment.open(&dir)?, Some(dir)))
+    }
+}
+
+/// The log of a command that prints a report, and so is quiet by default.
+#[derive(clap::Args)]
+pub struct QuietLog {
+    /// off, error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "off")]
+    log_level: LevelFilter,
+}
+
+impl QuietLog {
+    pub fn start(&self) {
+        logging::collect(self.log_level, logging::Format::Auto);
+        logging::begin_writing();
     }
 }
 

@@ -4,19 +4,16 @@ use anyhow::{Result, ensure};
 use plimsoll_engine::backend::{BackendInfo, Check, Depth};
 use serde::Serialize;
 use serde_json::json;
-use tracing::level_filters::LevelFilter;
 
 use super::{flags, print};
 use crate::deployment::Deployment;
-use crate::logging;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     source: flags::LoadOrInvent,
-    /// off, error, warn, info, debug or trace
-    #[arg(long, value_name = "LEVEL", default_value = "off")]
-    log_level: LevelFilter,
+    #[command(flatten)]
+    log: flags::QuietLog,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -32,8 +29,9 @@ struct Buffer {
 }
 
 pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
-    logging::start(args.log_level, logging::Format::Auto);
-    let mut backend = args.source.backend(deployment)?;
+    args.log.start();
+    let (weights, _) = args.source.open(deployment)?;
+    let mut backend = deployment.backend(&weights, &args.source.load.options())?;
     let checks = backend.selftest(Depth::Full)?;
     let (info, memory) = (backend.info(), buffers(backend.info()));
     let failures = failures(&checks, &memory);

@@ -32,12 +32,6 @@ pub enum Format {
     Json,
 }
 
-/// Starts the log.
-pub fn start(level: LevelFilter, format: Format) {
-    collect(level, format);
-    begin_writing();
-}
-
 /// Starts the log with no thread: its lines wait for [`begin_writing`]. Only this project's crates
 /// may write to it, since others log what they are given.
 pub fn collect(level: LevelFilter, format: Format) {

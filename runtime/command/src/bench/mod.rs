@@ -11,13 +11,10 @@ use std::time::Instant;
 
 use anyhow::Result;
 use clap::value_parser;
+use plimsoll_server::commands::{flags, print};
+use plimsoll_server::deployment::Deployment;
 use serde_json::json;
-use tracing::level_filters::LevelFilter;
 
-use super::{flags, print};
-use crate::deployment::Deployment;
-use crate::logging;
-use crate::model::LoadOptions;
 use gaps::Gaps;
 use load::Load;
 use row::{Measured, Row};
@@ -41,9 +38,8 @@ pub struct Args {
     /// Each figure is the median of this many runs
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u16).range(1..))]
     rounds: u16,
-    /// off, error, warn, info, debug or trace
-    #[arg(long, value_name = "LEVEL", default_value = "off")]
-    log_level: LevelFilter,
+    #[command(flatten)]
+    log: flags::QuietLog,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -51,18 +47,20 @@ pub struct Args {
 
 pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
     let schemas = (!args.schemas.is_empty()).then(|| Schemas::read(&args.schemas)).transpose()?;
-    logging::start(args.log_level, logging::Format::Auto);
+    args.log.start();
     let say = |line: String| if args.json { Ok(()) } else { print(line) };
+    let mut options = args.source.load.options();
+    // A row's streams are tenants only so that no ceiling narrows the batch.
+    options.stream_slowdown = args.pace.stream_slowdown.or((!args.flood).then_some(f64::INFINITY));
     let began = Instant::now();
-    let mut backend = args.source.backend(deployment)?;
+    let (weights, checkpoint) = args.source.open(deployment)?;
+    let mut backend = deployment.backend(&weights, &options)?;
+    drop(weights);
     let load_time = began.elapsed();
     let peak = backend.measure_peak();
     let mut work = deployment.work;
     work.weight_bytes = (work.weight_bytes as f64 * peak.map_or(1.0, |it| it.weight_share)) as u64;
     let measured = Instant::now();
-    // A row's streams are tenants only so that no ceiling narrows the batch.
-    let stream_slowdown = args.pace.stream_slowdown.or((!args.flood).then_some(f64::INFINITY));
-    let options = LoadOptions { stream_slowdown, ..args.source.load.options() };
     let engine = deployment.engine(backend, &options)?;
     let (load_seconds, ready_seconds) =
         (load_time.as_secs_f64(), (load_time + measured.elapsed()).as_secs_f64());
@@ -94,8 +92,8 @@ pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
     flood.iter().try_for_each(|flood| say(format!("\n{flood}")))?;
     let mut gaps = Vec::new();
     gaps.extend(args.flood.then(|| Gaps::beside_a_long_prompt(&mut load)).transpose()?);
-    if let Some(schemas) = schemas {
-        gaps.push(schemas.measure(&mut load, &deployment.locate(options.weights.as_deref())?)?);
+    if let Some((schemas, checkpoint)) = schemas.zip(checkpoint) {
+        gaps.push(schemas.measure(&mut load, &checkpoint)?);
     }
     gaps.iter().try_for_each(|gaps| say(format!("\n{gaps}")))?;
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use plimsoll_engine::{Engine, Event, Request, Sampling, Tenant};
+use plimsoll_server::grammars::{Grammars, Guide, Limits, Nursery, Verdict};
 use plimsoll_text::{Shape, Source, Text, Thinking};
 use serde_json::Value;
 use tokio::runtime::Runtime;
@@ -14,7 +15,6 @@ use tokio::sync::mpsc;
 
 use super::gaps::Gaps;
 use super::load::Load;
-use crate::grammars::{Grammars, Guide, Limits, Nursery, Verdict};
 
 /// The requests that the tenant has open at once, each for this many tokens.
 const AT_ONCE: usize = 4;

@@ -6,9 +6,8 @@ use std::str::FromStr;
 use anyhow::{Result, ensure};
 use plimsoll_capacity::{Tokens, pages_for};
 use plimsoll_engine::backend::{BackendInfo, Peak};
+use plimsoll_server::deployment::Work;
 use serde::Serialize;
-
-use crate::deployment::Work;
 
 /// Streams that each decode `output` tokens after their first, or else only prefill.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

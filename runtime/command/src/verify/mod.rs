@@ -12,12 +12,12 @@ use anyhow::{Context, Result, bail, ensure};
 use plimsoll_capacity::{share_of, tokens_in};
 use plimsoll_checkpoint::Hub;
 use plimsoll_engine::Tenant;
+use plimsoll_server::commands::print;
+use plimsoll_server::deployment::{Deployment, Workers};
 use plimsoll_tenancy::{keys, read_file};
 use plimsoll_text::{Options, Text};
 use serde_json::json;
 
-use super::print;
-use crate::deployment::{Deployment, Workers};
 use checks::Trial;
 use client::Client;
 use prompts::Writer;
