@@ -2,7 +2,7 @@
 
 use plimsoll_capacity::{Budget, Promise};
 use plimsoll_dsl::plan::{Plan, Processor, Stage, Worker};
-use plimsoll_dsl::{expectations, report};
+use plimsoll_dsl::report;
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
 
@@ -45,7 +45,7 @@ pub fn emit(plan: &Plan) -> Result<TokenStream, String> {
         let (id, revision) = (&hub.id, &hub.revision);
         quote!((#id, #revision))
     }));
-    let (expectations, build) = (expectations(model), digest(plan));
+    let (expectations, build) = (model.to_json(), digest(plan));
     let (table, json) = (report::table(plan), report::json(plan));
     let (running, queued, cache) =
         (option(tenant.running), option(tenant.queued), option(plan.prefix_cache));

@@ -3,9 +3,9 @@
 //! Nothing here does I/O: the caller supplies the files, and the compiler measures the memory.
 
 mod check;
+pub mod config;
 pub mod devices;
 mod diagnostic;
-mod expectations;
 mod format;
 pub mod import;
 pub mod model;
@@ -22,7 +22,6 @@ use std::path::Path;
 use check::Definitions;
 pub use diagnostic::Diagnostics;
 use diagnostic::{Report, alternatives};
-pub use expectations::expectations;
 pub use format::format;
 use model::Model;
 use plan::{Measure, Plan};

@@ -1,6 +1,8 @@
 //! A checked model: blocks and their dimensions. No family is named here.
 
-use crate::tensors::TensorNames;
+use serde::{Deserialize, Serialize};
+
+use crate::tensors::{Tensor, TensorNames};
 
 /// Every width, rank and head size is a multiple of this, which the kernels' tiles rely on.
 /// Counts (vocabulary, heads, experts, `top_k`) are free.
@@ -13,7 +15,7 @@ pub const MAX_LAYERS: usize = 1_024;
 pub const FP8_BLOCK: u32 = 128;
 
 /// A pre-norm decoder: embedding, layers of attention and feed-forward, RMS norm, head.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Model {
     pub name: String,
     pub source: Option<Hub>,
@@ -34,8 +36,21 @@ pub struct Model {
     pub unread: Vec<String>,
 }
 
+impl Model {
+    /// The form in which a binary carries its model to start-up.
+    pub fn to_json(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
+
+    /// Patterns for every tensor that a checkpoint may hold and the model does without.
+    pub fn unread_tensors(&self) -> Vec<String> {
+        let head = self.tied_head.then(|| format!("{}.weight", self.tensors.stem(Tensor::Head)));
+        self.unread.iter().cloned().chain(["*.rotary_emb.inv_freq".into()]).chain(head).collect()
+    }
+}
+
 /// A checkpoint on the Hugging Face hub, pinned to one commit.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hub {
     pub id: String,
     pub revision: String,
@@ -53,13 +68,13 @@ impl Hub {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layer {
     pub attention: Attention,
     pub ffn: Ffn,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Attention {
     Grouped(Grouped),
     Latent(Latent),
@@ -83,7 +98,7 @@ impl Attention {
 }
 
 /// Grouped-query attention. `heads` is a multiple of `kv_heads`; `head_dim` is at most 256.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Grouped {
     pub heads: u32,
     pub kv_heads: u32,
@@ -96,7 +111,7 @@ pub struct Grouped {
 }
 
 /// Attention that caches one latent of `kv_rank` values and one rope key of `rope_dim` a token.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Latent {
     pub heads: u32,
     pub q_rank: u32,
@@ -112,7 +127,7 @@ pub struct Latent {
 }
 
 /// Which earlier tokens latent attention reads.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Keys {
     All,
     /// Those that this layer's indexer selects.
@@ -123,7 +138,7 @@ pub enum Keys {
 
 /// The sparse-attention indexer. It turns the first `rope_dim` values of its queries and its key
 /// (`head_dim` is at least that) by the layer's rope. All indexers of a model have one `top_k`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Indexer {
     pub heads: u32,
     pub head_dim: u32,
@@ -133,7 +148,7 @@ pub struct Indexer {
     pub norm_eps: f64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rope {
     pub theta: f64,
     pub pairing: Pairing,
@@ -141,7 +156,7 @@ pub struct Rope {
 }
 
 /// Which two of `n` values turn together by frequency `i`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Pairing {
     /// `i` and `i + n / 2`.
     Halves,
@@ -150,7 +165,7 @@ pub enum Pairing {
 }
 
 /// How rope is stretched beyond the `original` positions.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Scaling {
     None,
     Llama3 {
@@ -174,14 +189,14 @@ pub(crate) fn yarn_amplitude(factor: f64) -> f64 {
     1.0 + 0.1 * factor.ln()
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Ffn {
     SwiGlu { width: u32 },
     Experts(Experts),
 }
 
 /// `count` SwiGLU experts of `width`, of which each token uses `active`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Experts {
     pub count: u32,
     pub active: u32,
@@ -195,7 +210,7 @@ pub struct Experts {
     pub shared_width: Option<u32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Routing {
     Softmax,
     /// Sigmoid scores; a stored bias is added for the choice, but not for the weights.

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 macro_rules! tensors {
     ($($role:ident $key:literal $quantised:literal $name:literal;)*) => {
         /// A tensor's part in a model.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
         pub enum Tensor { $($role),* }
 
         impl Tensor {
@@ -64,7 +66,7 @@ tensors! {
 }
 
 /// A spec's overrides of the default names.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TensorNames(pub BTreeMap<Tensor, String>);
 
 impl TensorNames {

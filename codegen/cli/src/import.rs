@@ -6,7 +6,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use plimsoll_dsl::import::{MAX_CONFIG_BYTES, import, name_from};
+use plimsoll_dsl::config::MAX_CONFIG_BYTES;
+use plimsoll_dsl::import::{import, name_from};
 use plimsoll_dsl::model::Hub;
 
 use crate::print;

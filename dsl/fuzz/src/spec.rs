@@ -30,7 +30,7 @@ fn plans(bytes: &[u8]) -> Option<Vec<Plan>> {
     let (plans, errors) =
         plimsoll_dsl::examine(Path::new("spec.plim"), &mut |_| Ok(bytes.into()), measure);
     for plan in &plans {
-        drop((report::table(plan), report::json(plan), plimsoll_dsl::expectations(&plan.model)));
+        drop((report::table(plan), report::json(plan), plan.model.to_json()));
     }
     errors.inspect(|errors| drop(errors.json())).is_none().then_some(plans)
 }

@@ -1,4 +1,4 @@
-//! From `config.json` to a spec, and from a spec back to what it expects of `config.json`.
+//! From `config.json` to a spec.
 
 use serde_json::{Value, json};
 
@@ -14,7 +14,7 @@ pub(super) fn imported(path: &str, edit: impl FnOnce(&mut Value)) -> Result<Stri
     import(config.to_string().as_bytes(), "m", None)
 }
 
-fn model(spec: String) -> Model {
+pub(super) fn model(spec: String) -> Model {
     crate::models(Path::new("m.plim"), &mut |_| Ok(spec.clone().into())).unwrap().remove(0)
 }
 
@@ -78,7 +78,7 @@ fn a_setting_that_changes_the_mathematics_is_refused_by_name() {
         ("llama", "sliding_window", json!(4096), "`sliding_window`"),
         ("llama", "partial_rotary_factor", json!(0.5), "`partial_rotary_factor`"),
         ("llama", "rope_scaling", json!({ "type": "linear", "factor": 2 }), "\"linear\""),
-        ("llama", "original_max_position_embeddings", json!(17), "embeddings` is 17"),
+        ("llama", "original_max_position_embeddings", json!(17), "embeddings = 17"),
         ("qwen3", "rope_parameters", json!({ "full_attention": {} }), ".full_attention`"),
         ("llama", "quantization_config", json!({ "quant_method": "awq" }), "\"awq\""),
         ("llama", "quantization_config", json!({ "quant_method": "fp8" }), "weight_block_size"),
@@ -86,11 +86,14 @@ fn a_setting_that_changes_the_mathematics_is_refused_by_name() {
         ("llama", "vocab_size", Value::Null, "no `vocab_size`"),
         ("llama", "head_dim", json!(80), "multiple of 32"),
         ("llama", "num_hidden_layers", json!(1e9), "1,024"),
+        ("llama", "rope_interleave", json!(true), "rope_interleave = true"),
+        ("qwen3_moe", "routed_scaling_factor", json!(2), "routed_scaling_factor = 2"),
+        ("qwen3_moe", "n_shared_experts", json!(1), "n_shared_experts = 1"),
         ("qwen2", "use_sliding_window", json!(true), "`use_sliding_window`"),
         ("qwen2", "rope_scaling", json!({ "type": "yarn", "factor": 2, "mscale": 1 }), "mscale"),
-        ("qwen3", "layer_types", json!(vec!["sliding_attention"; 3]), "`layer_types`"),
+        ("qwen3", "layer_types", json!(vec!["sliding_attention"; 3]), "layer_types[2] = \"sliding"),
         ("glm_moe_dsa", "n_group", json!(4), "`n_group`"),
-        ("glm_moe_dsa", "scoring_func", json!("softmax"), "`scoring_func`"),
+        ("glm_moe_dsa", "scoring_func", json!("softmax"), "scoring_func = \"softmax\""),
         ("glm_moe_dsa", "attention_bias", json!(true), "`attention_bias`"),
         ("glm_moe_dsa", "indexer_types", json!(["full"]), "`indexer_types`"),
     ];
@@ -113,17 +116,4 @@ fn names_are_made_valid_or_refused() {
     assert_eq!(name_from("Qwen2.5-0.5B Instruct"), "qwen2.5-0.5b-instruct");
     assert_eq!(name_from("360M (é)"), "model-360m");
     assert!(matches!(import(b"{}", "a { b", None), Err(ImportError::Name(_))));
-}
-
-#[test]
-fn expectations_carry_the_specs_values() {
-    let expected: Value = serde_json::from_str(&crate::expectations(&plan(SPEC).model)).unwrap();
-    let theta = json!({
-        "what": "rope theta",
-        "keys": ["rope_theta", "rope_scaling.rope_theta", "rope_parameters.rope_theta"],
-        "any_of": [100_000.0],
-        "default": 10_000.0,
-    });
-    assert!(expected["config"].as_array().unwrap().contains(&theta));
-    assert_eq!(expected["unread_tensors"], json!(["*.rotary_emb.inv_freq", "lm_head.weight"]));
 }

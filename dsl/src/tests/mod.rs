@@ -1,5 +1,6 @@
 //! Text in, plans or errors out.
 
+mod config;
 mod errors;
 mod format;
 mod import;

@@ -27,8 +27,8 @@ pub enum Error {
     Format { name: String, found: String, needed: &'static str },
     #[error("the tensor {0} holds a value that is not finite")]
     NotFinite(String),
-    #[error("the checkpoint differs from the spec:\n  {}", .0.join("\n  "))]
-    Differs(Vec<String>),
+    #[error("the checkpoint differs from the spec, which has no use for {0}")]
+    Unread(String),
     #[error("{0}")]
     Hub(String),
     /// The hub could not be asked, or may answer later.

@@ -4,7 +4,6 @@
 
 mod digest;
 mod error;
-mod expectations;
 mod hub;
 mod mapping;
 mod matrix;
@@ -13,10 +12,10 @@ mod shard;
 mod stamp;
 #[cfg(test)]
 mod tests;
+mod unread;
 mod weights;
 
 pub use error::Error;
-pub use expectations::Expectations;
 pub use hub::{Hub, Resolved};
 pub use matrix::{FP8_BLOCK, Fp8Matrix, Matrix};
 pub use weights::Weights;

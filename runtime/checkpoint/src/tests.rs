@@ -7,9 +7,9 @@ use safetensors::tensor::TensorView;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::expectations::matches;
+use crate::unread::matches;
 use crate::weights::{INDEX, SINGLE};
-use crate::{CONFIG, Expectations, Result, Weights};
+use crate::{CONFIG, Result, Weights};
 
 type Stored = (&'static str, Dtype, Vec<usize>, Vec<u8>);
 
@@ -210,32 +210,14 @@ fn the_digest_follows_content_and_ignores_sharding_and_threads() {
 }
 
 #[test]
-fn a_setting_is_checked_in_each_spelling_and_by_its_default() {
-    let theta = json!({"what": "rope theta", "keys": ["theta", "rope.theta"], "any_of": [1e5], "default": 1e4});
-    let vocab = json!({"what": "vocab", "keys": ["vocab"], "any_of": [2_000_000]});
-    let expected = Expectations::parse(&json!({ "config": [theta, vocab] }).to_string()).unwrap();
-    let dir = TempDir::new().unwrap();
-    let check = |config: &str| {
-        fs::write(dir.path().join(CONFIG), config).unwrap();
-        expected.check_config(dir.path())
-    };
-    check("\u{feff}{\"theta\": 100000}").unwrap();
-    check(r#"{"theta": null, "rope": {"theta": 100000.01}}"#).unwrap();
-    assert_fails(check(r#"{"theta": 1e5, "rope": {"theta": 5}}"#), "has rope.theta = 5");
-    assert_fails(check("{}"), "rope theta: the spec has 100000.0, but config.json has no theta");
-    assert_fails(check(r#"{"vocab": 2000001}"#), "vocab = 2000001");
-    assert_fails(check("[]"), "not a JSON object");
-}
-
-#[test]
 fn a_tensor_that_the_model_ignores_is_an_error_unless_excused() {
     let dir = single(&["l.7.w", "l.78.w", "l.7.bias"].map(|name| tensor(name, Dtype::F32, &[1])));
     let weights = Weights::open(dir.path()).unwrap();
-    let expected = Expectations::parse(r#"{"unread_tensors": ["*.78.*"]}"#).unwrap();
+    let excused = ["*.78.*".to_owned()];
     weights.vector("l.7.w", 1).unwrap();
-    assert_fails(expected.check_all_read(&weights), "no use for l.7.bias");
+    assert_fails(weights.check_all_read(&excused), "no use for l.7.bias");
     weights.vector("l.7.bias", 1).unwrap();
-    expected.check_all_read(&weights).unwrap();
+    weights.check_all_read(&excused).unwrap();
 }
 
 #[test]

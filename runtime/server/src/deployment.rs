@@ -12,7 +12,7 @@ pub struct Deployment {
     pub served_as: &'static [&'static str],
     /// The checkpoint's hub id and revision.
     pub source: Option<(&'static str, &'static str)>,
-    /// What the spec implies of `config.json`, and which tensors may go unread, as JSON.
+    /// The model that a checkpoint is held to, as JSON whose form any release may change.
     pub expectations: &'static str,
     /// A digest of the plan and of Plimsoll's version.
     pub build: &'static str,

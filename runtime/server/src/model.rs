@@ -1,13 +1,14 @@
 //! From a deployment and a checkpoint to a running engine.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, panic, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use plimsoll_checkpoint::{Expectations, Hub, Weights};
+use plimsoll_checkpoint::{Hub, Weights};
+use plimsoll_dsl::{config, model};
 use plimsoll_engine::backend::{Backend, Depth};
 use plimsoll_engine::{Engine, Settings, TenantLimits};
 use plimsoll_text::Text;
@@ -109,8 +110,14 @@ impl Deployment {
 
     pub fn open(&self, dir: &Path) -> Result<Weights> {
         let weights = Weights::open(dir)?;
-        Expectations::parse(self.expectations)?.check_config(dir)?;
+        let path = dir.join("config.json");
+        let bytes = fs::read(&path).with_context(|| path.display().to_string())?;
+        config::check(&bytes, &self.spec()?)?;
         Ok(weights)
+    }
+
+    fn spec(&self) -> Result<model::Model> {
+        serde_json::from_str(self.expectations).context("the deployment's model is not valid")
     }
 
     pub fn backend(&self, weights: &Weights, options: &LoadOptions) -> Result<Box<dyn Backend>> {
@@ -118,7 +125,7 @@ impl Deployment {
         let backend = load(weights, options.threads.map(NonZero::get));
         weights.check_unchanged()?;
         let backend = backend.map_err(|error| anyhow!(error))?;
-        Expectations::parse(self.expectations)?.check_all_read(weights)?;
+        weights.check_all_read(&self.spec()?.unread_tensors())?;
         Ok(backend)
     }
 

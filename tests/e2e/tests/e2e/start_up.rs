@@ -106,14 +106,14 @@ fn a_configuration_that_differs_from_the_spec_is_refused_with_every_difference()
     let mut config: Value = serde_json::from_slice(&original("config.json")).unwrap();
     (config["rope_theta"], config["rms_norm_eps"]) = (json!(10_000), json!(0.5));
     dir.replace("config.json", config.to_string());
-    refuses(&fixture, &[], &["rope_theta = 10000", "500000", "rms_norm_eps = 0.5"]);
+    refuses(&fixture, &[], &["rope_theta = 10000", "500_000", "rms_norm_eps = 0.5"]);
     // transformers then takes the trained positions for the original ones.
     config["rope_scaling"]["original_max_position_embeddings"].take();
     dir.replace("config.json", config.to_string());
     refuses(
         &fixture,
         &[],
-        &["original positions: the spec has 128", "has max_position_embeddings"],
+        &["`original` of `llama3`: the spec has 128", "has max_position_embeddings"],
     );
     dir.replace("config.json", original("config.json"));
     fs::remove_file(dir.path("tokenizer.json")).unwrap();

@@ -1,0 +1,117 @@
+//! Whether a `config.json` agrees with a spec, as start-up asks.
+
+use serde_json::{Value, json};
+
+use super::import::{imported, model};
+use super::*;
+
+const FAMILIES: [&str; 7] =
+    ["llama", "qwen2", "qwen2_yarn", "qwen3", "qwen3_moe", "glm_moe_dsa", "glm_fp8"];
+
+fn spec_of(family: &str) -> String {
+    imported(&format!("{family}/config.json"), |_| ()).unwrap()
+}
+
+/// Holds a spec to a family's configuration, with `changes` to its keys.
+fn held(spec: &str, family: &str, changes: Value) -> Result<(), String> {
+    let mut config: Value =
+        serde_json::from_str(&repository_file(&format!("tests/reference/{family}/config.json")))
+            .unwrap();
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    // Through the form that a binary carries.
+    let model = serde_json::from_str(&model(spec.into()).to_json()).unwrap();
+    crate::config::check(config.to_string().as_bytes(), &model).map_err(|error| error.to_string())
+}
+
+fn unknown_family() -> Value {
+    json!({ "model_type": "other", "architectures": ["OtherForCausalLM"] })
+}
+
+#[test]
+fn a_spec_agrees_with_its_own_configuration_under_any_name_and_with_no_other() {
+    for family in FAMILIES {
+        let spec = spec_of(family);
+        held(&spec, family, unknown_family()).unwrap();
+        held(&spec, family, json!({ "model_type": null, "architectures": null })).unwrap();
+        for other in FAMILIES {
+            assert_eq!(held(&spec, other, json!({})).is_ok(), other == family, "{family} {other}");
+        }
+    }
+}
+
+#[test]
+fn every_number_that_changes_the_imported_spec_is_a_difference_by_name() {
+    for family in FAMILIES {
+        let (spec, path) = (spec_of(family), format!("{family}/config.json"));
+        let config: Value =
+            serde_json::from_str(&repository_file(&format!("tests/reference/{path}"))).unwrap();
+        let mut differences = 0;
+        for (key, value) in config.as_object().unwrap() {
+            let changed = match value {
+                Value::Bool(flag) => json!(!flag),
+                Value::Number(number) => json!(number.as_f64().unwrap() * 2.0),
+                _ => continue,
+            };
+            // These only allow more, or decide which tensors exist.
+            let others = "max_position_embeddings decoder_sparse_step num_nextn_predict_layers";
+            let is_same = imported(&path, |config| config[key] = changed.clone())
+                .is_ok_and(|other| other == spec);
+            if !is_same && !others.contains(key) {
+                let error = held(&spec, family, json!({ key: changed })).expect_err(key);
+                assert!(error.contains(key), "{key}: {error}");
+                differences += 1;
+            }
+        }
+        assert!(differences >= 8, "{family}: {differences}");
+    }
+}
+
+#[test]
+fn a_difference_names_the_key_and_both_values() {
+    let cases = [
+        ("llama", json!({ "vocab_size": 417 }), "has 416, but config.json has vocab_size = 417"),
+        ("llama", json!({ "vocab_size": "416" }), "has 416, and `vocab_size` is \"416\", but must"),
+        ("llama", json!({ "rope_theta": null }), "has 500_000, but config.json has no rope_theta"),
+        ("llama", json!({ "rope_scaling": null }), "has llama3, but config.json has no rope_scal"),
+        ("llama", json!({ "rope_parameters": { "rope_theta": 5 } }), "also rope_parameters.rope_"),
+        ("llama", json!({ "max_position_embeddings": 783 }), "has 1024 tokens, but config.json"),
+        ("llama", json!({ "index_topk": 17 }), "index_topk = 17"),
+        (
+            "llama",
+            json!({ "mlp_layer_types": ["dense", "sparse", "dense"] }),
+            "has swiglu, but config.json has mlp_layer_types[1] = \"sparse\"",
+        ),
+        ("glm_fp8", json!({ "quantization_config": null }), "has fp8, but config.json has no qu"),
+    ];
+    for (family, changes, words) in cases {
+        let error = held(&spec_of(family), family, changes).unwrap_err();
+        assert_eq!(error.matches(words).count(), 1, "{words}: {error}");
+    }
+}
+
+#[test]
+fn rounding_fewer_positions_and_what_only_tensors_can_judge_are_no_difference() {
+    let spec = spec_of("llama");
+    held(&spec, "llama", json!({ "rope_theta": 500_000.01, "max_position_embeddings": 1_025 }))
+        .unwrap();
+    held(&spec, "llama", json!({ "num_key_value_heads": null, "intermediate_size": null }))
+        .unwrap();
+    held(&spec_of("qwen2_yarn"), "qwen2_yarn", json!({ "max_position_embeddings": 256 })).unwrap();
+}
+
+#[test]
+fn only_a_known_family_has_a_default_for_the_indexers_pairing() {
+    let halves = imported("glm_moe_dsa/config.json", |config| {
+        config["indexer_rope_interleave"] = json!(false)
+    });
+    let (halves, mut changes) = (halves.unwrap(), unknown_family());
+    changes["indexer_rope_interleave"] = Value::Null;
+    held(&halves, "glm_moe_dsa", changes).unwrap();
+    let error = held(&halves, "glm_moe_dsa", json!({ "indexer_rope_interleave": null }));
+    assert!(error.unwrap_err().contains("no indexer_rope_interleave, which means neighbours"));
+}
+
+#[test]
+fn a_tied_head_and_ropes_table_may_go_unread() {
+    assert_eq!(plan(SPEC).model.unread_tensors(), ["*.rotary_emb.inv_freq", "lm_head.weight"]);
+}

@@ -1,0 +1,39 @@
+//! Finds the tensors of a checkpoint that a model has ignored.
+
+use std::sync::atomic::Ordering;
+
+use crate::{Error, Result, Weights};
+
+/// How many unread tensors an error lists by name.
+const NAMED_TENSORS: usize = 5;
+
+impl Weights {
+    /// After loading, fails if the model ignored a tensor: a bias or a layer that the spec lacks
+    /// would otherwise give wrong answers in silence. In `excused` names, `*` stands for any text.
+    pub fn check_all_read(&self, excused: &[String]) -> Result<()> {
+        let excused = |name: &str| excused.iter().any(|glob| matches(glob, name));
+        let unread: Vec<_> = (self.tensors.iter())
+            .filter(|(name, tensor)| !tensor.read.load(Ordering::Relaxed) && !excused(name))
+            .map(|(name, _)| name.as_str())
+            .collect();
+        if unread.is_empty() {
+            return Ok(());
+        }
+        let (named, rest) = unread.split_at(unread.len().min(NAMED_TENSORS));
+        let more =
+            if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+        Err(Error::Unread(named.join(", ") + &more))
+    }
+}
+
+/// The earliest place for each part leaves most room for the rest, so nothing is tried twice.
+pub(crate) fn matches(glob: &str, name: &str) -> bool {
+    let Some((head, tail)) = glob.split_once('*') else { return glob == name };
+    let (middle, end) = tail.rsplit_once('*').unwrap_or(("", tail));
+    let inner = name.strip_prefix(head).and_then(|rest| rest.strip_suffix(end));
+    inner
+        .and_then(|inner| {
+            middle.split('*').try_fold(inner, |rest, part| Some(rest.split_once(part)?.1))
+        })
+        .is_some()
+}
