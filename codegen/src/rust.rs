@@ -1,6 +1,7 @@
 //! A plan as Rust: its proofs, its constants, and a loader for each worker.
 
 use plimsoll_capacity::{Budget, Promise};
+use plimsoll_dsl::pages::PageKind;
 use plimsoll_dsl::plan::{Plan, Processor, Stage, Worker};
 use plimsoll_dsl::report;
 use proc_macro2::{Literal, TokenStream};
@@ -94,6 +95,7 @@ fn module(worker: &Worker, graph: &Graph) -> Result<TokenStream, String> {
     let [context, positions, headroom, share, pool, page] =
         [context.0, positions.0, headroom, share.0, pool.0, page.0].map(Literal::u64_unsuffixed);
     let devices = devices(&worker.stages);
+    let pages = format!("{:?}", PageKind::of(&worker.target));
     Ok(quote! {
         #[allow(clippy::all, clippy::pedantic)]
         mod #name {
@@ -106,7 +108,7 @@ fn module(worker: &Worker, graph: &Graph) -> Result<TokenStream, String> {
                 #devices,
             >::PROOF;
 
-            pub static WORKER: Worker = Worker { capacity: CAPACITY, cuda: #is_cuda, load };
+            pub static WORKER: Worker = Worker { capacity: CAPACITY, cuda: #is_cuda, pages: #pages, load };
 
             fn load(weights: &Weights, threads: Option<usize>) -> Loaded {
                 let backend = #backend;
@@ -134,8 +136,7 @@ fn devices(stages: &[Stage]) -> TokenStream {
 
 /// A digest of all that decides what a worker's pages mean.
 fn kv_layout(plan: &Plan, Worker { target, .. }: &Worker) -> Literal {
-    let is_cpu = target.processor == Processor::Cpu;
-    let facts = (&plan.model, target.precision, target.weights, target.page, is_cpu);
+    let facts = (&plan.model, PageKind::of(target).layout);
     let hash = blake3::hash(format!("{facts:?}").as_bytes());
     Literal::u128_unsuffixed(u128::from_le_bytes(hash.as_bytes().as_chunks().0[0]))
 }

@@ -1,6 +1,6 @@
-//! Errors: collecting them, and showing them to people and to programs.
+//! Errors and warnings: collecting them, and showing them to people and to programs.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::fmt;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
@@ -9,45 +9,70 @@ use serde_json::{Value, json};
 use crate::plan::Role;
 use crate::source::{File, Span};
 
-/// The most errors that are shown.
-const MAX_ERRORS: usize = 100;
+/// The most errors that are shown, and the most warnings.
+const MAX_SHOWN: usize = 100;
+
+/// An error stops a spec from compiling. A warning does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Severity {
+    Error,
+    Warning,
+}
+
+impl Severity {
+    fn name(self) -> &'static str {
+        match self {
+            Severity::Error => "error",
+            Severity::Warning => "warning",
+        }
+    }
+}
 
 macro_rules! kinds {
-    ($($kind:ident $code:literal)*) => {
+    ($($severity:ident { $($kind:ident $code:literal)* })*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Kind { $($kind),* }
+        pub(crate) enum Kind { $($($kind,)*)* }
 
         impl Kind {
             #[cfg(test)]
-            pub const ALL: &[Kind] = &[$(Kind::$kind),*];
+            pub const ALL: &[Kind] = &[$($(Kind::$kind,)*)*];
 
-            /// The stable name that JSON and the documentation give this kind of error.
+            /// The stable name that JSON and the documentation give this kind.
             pub fn code(self) -> &'static str {
-                match self { $(Kind::$kind => $code),* }
+                match self { $($(Kind::$kind => $code,)*)* }
+            }
+
+            fn severity(self) -> Severity {
+                match self { $($(Kind::$kind)|* => Severity::$severity,)* }
             }
         }
     };
 }
 
 kinds! {
-    File "file"
-    Syntax "syntax"
-    Version "version"
-    Limit "limit"
-    Cycle "cycle"
-    Unknown "unknown"
-    Missing "missing"
-    Duplicate "duplicate"
-    Number "number"
-    Unit "unit"
-    Value "value"
-    Conflict "conflict"
-    PartialPage "partial-page"
-    PoolTooSmall "pool-too-small"
-    ShareTooSmall "share-too-small"
-    BeyondPositions "beyond-positions"
-    IndexOverflow "index-overflow"
-    OutOfMemory "out-of-memory"
+    Error {
+        File "file"
+        Syntax "syntax"
+        Version "version"
+        Limit "limit"
+        Cycle "cycle"
+        Unknown "unknown"
+        Missing "missing"
+        Duplicate "duplicate"
+        Number "number"
+        Unit "unit"
+        Value "value"
+        Conflict "conflict"
+        PartialPage "partial-page"
+        PoolTooSmall "pool-too-small"
+        ShareTooSmall "share-too-small"
+        BeyondPositions "beyond-positions"
+        IndexOverflow "index-overflow"
+        OutOfMemory "out-of-memory"
+    }
+    Warning {
+        NoHandOff "no-hand-off"
+    }
 }
 
 /// One key of a deployment, and the value to give it.
@@ -136,24 +161,25 @@ impl Diagnostic {
     }
 }
 
-/// Collects errors. A checking function that returns `None` has added one.
+/// Collects errors and warnings. A checking function that returns `None` has added an error.
 #[derive(Default)]
 pub(crate) struct Report {
     errors: RefCell<Vec<Diagnostic>>,
-    overflowed: Cell<bool>,
+    warnings: RefCell<Vec<Diagnostic>>,
 }
 
 impl Report {
-    /// Adds an error, unless it is known: deployments that extend one base repeat its mistakes.
-    pub fn add(&self, error: Diagnostic) {
-        let mut errors = self.errors.borrow_mut();
-        if errors.iter().any(|known| known.span == error.span && known.title == error.title) {
-            return;
+    /// Adds one, unless it is known: deployments that extend one base repeat its mistakes.
+    pub fn add(&self, new: Diagnostic) {
+        let mut list = match new.kind.severity() {
+            Severity::Error => self.errors.borrow_mut(),
+            Severity::Warning => self.warnings.borrow_mut(),
+        };
+        let is_known = list.iter().any(|known| known.span == new.span && known.title == new.title);
+        // One more than is shown says that there were more.
+        if !is_known && list.len() <= MAX_SHOWN {
+            list.push(new);
         }
-        if errors.len() == MAX_ERRORS {
-            return self.overflowed.set(true);
-        }
-        errors.push(error);
     }
 
     pub fn fail<T>(&self, error: Diagnostic) -> Option<T> {
@@ -166,29 +192,41 @@ impl Report {
         if holds { Some(()) } else { self.fail(error()) }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.errors.borrow().is_empty()
+    pub fn has_errors(&self) -> bool {
+        !self.errors.borrow().is_empty()
     }
 
+    pub fn warnings(&self, files: &[File]) -> Option<Diagnostics> {
+        let list = self.warnings.take();
+        (!list.is_empty()).then(|| Diagnostics::new(list, Severity::Warning, files.into()))
+    }
+
+    /// The errors.
     pub fn finish(self, files: Vec<File>) -> Diagnostics {
-        let mut errors = self.errors.into_inner();
-        errors.sort_by_key(|error| error.span);
-        Diagnostics { errors, files, overflowed: self.overflowed.get() }
+        Diagnostics::new(self.errors.into_inner(), Severity::Error, files)
     }
 }
 
-/// Every error in a spec. `Display` shows them with their lines, without colour.
+/// Every error in a spec, or every warning. `Display` shows them with their lines, without colour.
 #[derive(Clone)]
 pub struct Diagnostics {
-    pub(crate) errors: Vec<Diagnostic>,
+    pub(crate) list: Vec<Diagnostic>,
+    severity: Severity,
     files: Vec<File>,
     overflowed: bool,
 }
 
 impl Diagnostics {
-    /// The number of errors.
+    fn new(mut list: Vec<Diagnostic>, severity: Severity, files: Vec<File>) -> Diagnostics {
+        let overflowed = list.len() > MAX_SHOWN;
+        list.truncate(MAX_SHOWN);
+        list.sort_by_key(|found| found.span);
+        Diagnostics { list, severity, files, overflowed }
+    }
+
+    /// How many there are.
     pub fn count(&self) -> usize {
-        self.errors.len()
+        self.list.len()
     }
 
     /// As `Display`, with ANSI colours.
@@ -196,7 +234,7 @@ impl Diagnostics {
         self.render(&Renderer::styled())
     }
 
-    /// An array with one object for each error.
+    /// An array with one object for each.
     pub fn json(&self) -> Value {
         let error = |error: &Diagnostic| {
             let file = error.span.map(|span| &self.files[span.file]);
@@ -205,6 +243,7 @@ impl Diagnostics {
             let change = |Change { block, key, value }: &Change| json!({ "block": block, "key": key, "value": value });
             let fixes = error.fixes.iter().map(|changes| changes.iter().map(change).collect());
             json!({
+                "severity": self.severity.name(),
                 "code": error.kind.code(),
                 "message": error.title,
                 "file": file.map(File::name),
@@ -216,14 +255,14 @@ impl Diagnostics {
                 "rendered": Renderer::plain().render(&[self.group(error)]),
             })
         };
-        self.errors.iter().map(error).collect()
+        self.list.iter().map(error).collect()
     }
 
     fn render(&self, renderer: &Renderer) -> String {
         let mut parts: Vec<_> =
-            self.errors.iter().map(|error| renderer.render(&[self.group(error)])).collect();
+            self.list.iter().map(|error| renderer.render(&[self.group(error)])).collect();
         if self.overflowed {
-            parts.push(format!("There are more errors than these {MAX_ERRORS}."));
+            parts.push(format!("There are more {}s than these {MAX_SHOWN}.", self.severity.name()));
         }
         parts.join("\n\n")
     }
@@ -241,7 +280,11 @@ impl Diagnostics {
                 marks.map(|(span, kind, label)| kind.span(span.start..span.end).label(*label)),
             )
         });
-        Group::with_title(Level::ERROR.primary_title(&error.title))
+        let level = match self.severity {
+            Severity::Error => Level::ERROR,
+            Severity::Warning => Level::WARNING,
+        };
+        Group::with_title(level.primary_title(&error.title))
             .elements(snippets)
             .elements(error.notes.iter().map(|note| Level::NOTE.message(note)))
             .elements(error.helps().map(|help| Level::HELP.message(help)))

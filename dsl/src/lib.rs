@@ -9,6 +9,7 @@ mod diagnostic;
 mod format;
 pub mod import;
 pub mod model;
+pub mod pages;
 pub mod plan;
 pub mod report;
 mod source;
@@ -30,35 +31,49 @@ pub use source::{MAX_FILE_BYTES, Read};
 
 /// Checks the spec at `path`, and gives a plan for each deployment that the file itself defines.
 pub fn check(path: &Path, read: Read, measure: Measure) -> Result<Vec<Plan>, Diagnostics> {
-    let (plans, errors) = examine(path, read, measure);
-    errors.map_or(Ok(plans), Err)
+    examine(path, read, measure).into_result()
 }
 
-/// As [`check`], but beside any errors it gives every deployment that could be sized, whether it
-/// fits or not. Such plans are for showing, never for compiling.
-pub fn examine(path: &Path, read: Read, measure: Measure) -> (Vec<Plan>, Option<Diagnostics>) {
+/// All that the checker found in a spec.
+pub struct Examined<T> {
+    /// Beside errors, these are for showing and never for compiling.
+    pub checked: Vec<T>,
+    pub errors: Option<Diagnostics>,
+    pub warnings: Option<Diagnostics>,
+}
+
+impl<T> Examined<T> {
+    fn into_result(self) -> Result<Vec<T>, Diagnostics> {
+        self.errors.map_or(Ok(self.checked), Err)
+    }
+}
+
+/// As [`check`], but with the warnings, and with every deployment that could be sized, whether it
+/// fits or not.
+pub fn examine(path: &Path, read: Read, measure: Measure) -> Examined<Plan> {
     with_definitions(path, read, |definitions, report| definitions.plans(measure, report))
 }
 
 /// Checks the models that the spec at `path` defines or uses, and gives them in order of name.
 pub fn models(path: &Path, read: Read) -> Result<Vec<Model>, Diagnostics> {
-    let (models, errors) = with_definitions(path, read, |found, report| found.models(report));
-    errors.map_or(Ok(models), Err)
+    with_definitions(path, read, |found, report| found.models(report)).into_result()
 }
 
 fn with_definitions<T>(
     path: &Path,
     read: Read,
     check: impl FnOnce(&Definitions, &Report) -> Vec<T>,
-) -> (Vec<T>, Option<Diagnostics>) {
+) -> Examined<T> {
     let report = Report::default();
     let sources = Sources::load(path, read, &report);
     // What is missing from a file that did not parse would be reported as mistakes elsewhere.
-    let checked = match report.is_empty() {
-        true => check(&Definitions::gather(&sources.documents, &report), &report),
-        false => Vec::new(),
+    let checked = match report.has_errors() {
+        true => Vec::new(),
+        false => check(&Definitions::gather(&sources.documents, &report), &report),
     };
-    (checked, (!report.is_empty()).then(|| report.finish(sources.files)))
+    let warnings = report.warnings(&sources.files);
+    let errors = report.has_errors().then(|| report.finish(sources.files));
+    Examined { checked, errors, warnings }
 }
 
 /// The deployment called `name`, or the only one.

@@ -17,7 +17,7 @@ use plimsoll_dsl::Diagnostics;
 #[derive(Parser)]
 #[command(name = "plimsoll", version)]
 enum Command {
-    /// Report every error in a spec's models and deployments, offline
+    /// Report every error and warning in a spec's models and deployments, offline
     Check {
         spec: PathBuf,
         /// Print the result as JSON
@@ -76,7 +76,8 @@ struct Choice {
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
-        Command::Check { spec, json } => spec::check(&spec, json),
+        Command::Check { spec, json: false } => spec::check(&spec),
+        Command::Check { spec, json: true } => spec::check_as_json(&spec),
         Command::Plan { deployment, json } => spec::plan(&deployment, json),
         Command::Fmt { check, specs } => spec::format(&specs, check),
         Command::Import { source, name } => import::run(&source, name.as_deref()),
@@ -89,14 +90,13 @@ fn main() -> ExitCode {
 }
 
 fn complain(error: &anyhow::Error) {
+    error.downcast_ref().map_or_else(|| eprintln!("error: {error:#}"), show)
+}
+
+fn show(found: &Diagnostics) {
     let wants_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    match error.downcast_ref::<Diagnostics>() {
-        Some(found) if wants_colour && io::stderr().is_terminal() => {
-            eprintln!("{}", found.coloured())
-        }
-        Some(found) => eprintln!("{found}"),
-        None => eprintln!("error: {error:#}"),
-    }
+    let is_coloured = wants_colour && io::stderr().is_terminal();
+    eprintln!("{}", if is_coloured { found.coloured() } else { found.to_string() });
 }
 
 /// Writes `text` as whole lines. A reader that has seen enough, such as `head`, is no error.

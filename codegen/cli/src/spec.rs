@@ -7,13 +7,16 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use plimsoll_codegen::{measure, read};
 use plimsoll_dsl::plan::{Plan, Processor};
-use plimsoll_dsl::{Diagnostics, MAX_FILE_BYTES, report};
+use plimsoll_dsl::{Diagnostics, Examined, MAX_FILE_BYTES, report};
 use serde_json::{Value, json};
 
-use crate::{Choice, complain, print};
+use crate::{Choice, complain, print, show};
 
+/// The plans and the errors, after any warnings have been shown.
 fn examine(spec: &Path) -> (Vec<Plan>, Option<Diagnostics>) {
-    plimsoll_dsl::examine(spec, &mut read, measure)
+    let found = plimsoll_dsl::examine(spec, &mut read, measure);
+    found.warnings.iter().for_each(show);
+    (found.checked, found.errors)
 }
 
 impl Choice {
@@ -32,18 +35,25 @@ impl Choice {
     }
 }
 
-pub fn check(spec: &Path, as_json: bool) -> Result<()> {
+pub fn check(spec: &Path) -> Result<()> {
     let (plans, errors) = examine(spec);
-    let names: Vec<_> = plans.iter().map(|plan| plan.name.as_str()).collect();
     match errors {
-        errors if as_json => {
-            print(&format!("{:#}", verdict(json!({ "deployments": names }), errors.as_ref())))?;
-            errors.map_or(Ok(()), |_| bail!("{} has errors", spec.display()))
-        }
         Some(errors) => Err(errors.into()),
-        None if names.is_empty() => print(&format!("{}: ok, with no deployment", spec.display())),
-        None => print(&format!("{}: ok ({})", spec.display(), names.join(", "))),
+        None if plans.is_empty() => print(&format!("{}: ok, with no deployment", spec.display())),
+        None => print(&format!("{}: ok ({})", spec.display(), names(&plans).join(", "))),
     }
+}
+
+pub fn check_as_json(spec: &Path) -> Result<()> {
+    let Examined { checked, errors, warnings } = plimsoll_dsl::examine(spec, &mut read, measure);
+    let mut all = verdict(json!({ "deployments": names(&checked) }), errors.as_ref());
+    all["warnings"] = warnings.as_ref().map_or(json!([]), Diagnostics::json);
+    print(&format!("{all:#}"))?;
+    errors.map_or(Ok(()), |_| bail!("{} has errors", spec.display()))
+}
+
+fn names(plans: &[Plan]) -> Vec<&str> {
+    plans.iter().map(|plan| plan.name.as_str()).collect()
 }
 
 /// A deployment that does not fit is shown too, before the errors that say what would.

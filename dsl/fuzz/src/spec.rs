@@ -7,7 +7,7 @@ use std::path::Path;
 use plimsoll_capacity::Bytes;
 use plimsoll_dsl::model::Model;
 use plimsoll_dsl::plan::{Footprint, Plan, Target};
-use plimsoll_dsl::{MAX_FILE_BYTES, report};
+use plimsoll_dsl::{Examined, MAX_FILE_BYTES, report};
 
 /// Sizes that grow with the model, in place of the compiler's.
 fn measure(model: &Model, target: &Target) -> Vec<Footprint> {
@@ -27,11 +27,12 @@ fn measure(model: &Model, target: &Target) -> Vec<Footprint> {
 }
 
 fn plans(bytes: &[u8]) -> Option<Vec<Plan>> {
-    let (plans, errors) =
+    let Examined { checked: plans, errors, warnings } =
         plimsoll_dsl::examine(Path::new("spec.plim"), &mut |_| Ok(bytes.into()), measure);
     for plan in &plans {
         drop((report::table(plan), report::json(plan), plan.model.to_json()));
     }
+    warnings.inspect(|warnings| drop(warnings.json()));
     errors.inspect(|errors| drop(errors.json())).is_none().then_some(plans)
 }
 

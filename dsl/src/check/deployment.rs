@@ -6,13 +6,15 @@ use plimsoll_capacity::{Share, Tokens};
 
 use super::fields::{Fields, check_plain, inner};
 use super::model::Defined;
-use super::sizing::{Common, Sizer};
+use super::sizing::{Ask, Common, Sizer};
 use super::value::Field;
 use super::verdict::{Places, judge};
-use super::worker::worker;
+use super::worker::{Written, worker};
 use crate::diagnostic::{Diagnostic, Kind, Report, clipped};
 use crate::model::Model;
+use crate::pages::PageKind;
 use crate::plan::*;
+use crate::source::Span;
 use crate::syntax::number::Dimension;
 use crate::syntax::{Block, Form};
 
@@ -73,8 +75,11 @@ pub(super) fn deployment(
     let (precision, weights) = (precision?, weights?);
     let common =
         Common { context: context?, headroom: headroom?, share, precision, weights, page: page? };
+    if let [Some(prefill), Some(decode)] = &read[..] {
+        check_hand_off([prefill, decode], &common, fields.span, report)?;
+    }
     let processors: Vec<_> = read.iter().flatten().map(|(ask, _)| ask.device.processor).collect();
-    check_pairing(model, &common, &processors, &fields, report)?;
+    check_weights(model, &common, &processors, &fields, report)?;
     let places = Places {
         context: fields.place("context"),
         positions: *positions,
@@ -189,23 +194,47 @@ fn topology<'a>(
     report.fail(Diagnostic::new(Kind::Missing, fields.span, title))
 }
 
-/// Reports settings that are each valid but cannot go together.
-fn check_pairing(
+/// Reports a prefill and a decode worker that could never exchange pages.
+fn check_hand_off(
+    workers: [&(Ask, Written); 2],
+    common: &Common,
+    deployment: Span,
+    report: &Report,
+) -> Option<()> {
+    let Common { precision, weights, page, .. } = *common;
+    let [prefill, decode] =
+        workers.map(|(ask, _)| PageKind::new(ask.device.processor, precision, weights, page));
+    report.ensure(prefill.layout == decode.layout, || {
+        let title = "prefill and decode must both run on CPUs, or both on GPUs";
+        Diagnostic::new(Kind::Conflict, deployment, title)
+            .note("the two kinds of processor lay pages out and round differently")
+    })?;
+    if prefill != decode {
+        let (writer, reader) = (prefill.arithmetic, decode.arithmetic);
+        let title = format!("prefill on {writer} can never hand its pages to decode on {reader}");
+        report.add(
+            Diagnostic::new(Kind::NoHandOff, workers[1].1.device, title)
+                .label(format!("reads pages on {reader}"))
+                .also(workers[0].1.device, format!("writes them on {writer}"))
+                .note("their answers may differ in the last bits, so decode refuses every ticket")
+                .help("give both a device of one architecture"),
+        );
+    }
+    Some(())
+}
+
+/// Reports a weight format that cannot go with the other settings.
+fn check_weights(
     model: &Model,
     common: &Common,
     processors: &[Processor],
     fields: &Fields,
     report: &Report,
 ) -> Option<()> {
-    let on_cpus = processors.iter().filter(|processor| **processor == Processor::Cpu).count();
-    report.ensure(on_cpus == 0 || on_cpus == processors.len(), || {
-        let title = "prefill and decode must both run on CPUs, or both on GPUs";
-        Diagnostic::new(Kind::Conflict, fields.span, title)
-            .note("the two kinds of processor lay pages out and round differently")
-    })?;
+    let has_gpus = processors.iter().any(|processor| *processor != Processor::Cpu);
     let title = match common.weights {
         WeightFormat::Stored => return Some(()),
-        _ if on_cpus < processors.len() => "`int8` weights run only on a CPU",
+        _ if has_gpus => "`int8` weights run only on a CPU",
         _ if common.precision == Precision::F32 => "`int8` weights need `precision = bf16`",
         _ if model.fp8 => "`int8` weights cannot be made from a model whose matrices are fp8",
         WeightFormat::Int8 => return Some(()),

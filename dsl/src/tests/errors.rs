@@ -94,7 +94,7 @@ fn each_mistake_gets_one_error_that_names_its_cause() {
         match check(&edited(&[(from, to)])) {
             Ok(_) => wrong.push(format!("{to:?} was accepted")),
             Err(found) => {
-                let kinds: Vec<_> = found.errors.iter().map(|error| error.kind).collect();
+                let kinds: Vec<_> = found.list.iter().map(|error| error.kind).collect();
                 if kinds != [kind] || !found.to_string().contains(words) {
                     wrong.push(format!("{to:?} should be {kind:?} and say {words:?}:\n{found}"));
                 }
@@ -120,12 +120,35 @@ fn a_pool_smaller_than_the_window_is_explained() {
 }
 
 #[test]
+fn workers_that_can_never_exchange_pages_get_a_warning_and_still_a_plan() {
+    let examine = |prefill: &str, decode: &str| {
+        let workers = format!("prefill {{ device = {prefill} kv_pool = auto }}\n  decode {{");
+        let text =
+            edited(&[("worker {", &workers), (CPU, decode)]) + "deployment b extends chat {}";
+        crate::examine(Path::new("spec.plim"), &mut |_| Ok(text.clone().into()), measure)
+    };
+    let found = examine("h100", "l40s");
+    assert!(found.errors.is_none() && found.checked.len() == 2);
+    let warnings = found.warnings.unwrap();
+    insta::assert_snapshot!(warnings);
+    let json = warnings.json();
+    assert_eq!(
+        [&json[0]["severity"], &json[0]["code"], &json[0]["line"], &json[1]],
+        [&json!("warning"), &json!("no-hand-off"), &json!(23), &json!(null)]
+    );
+    for (prefill, decode) in [("h100", "h200"), ("l4", "cuda(arch = sm_89, memory = 9 GiB)")] {
+        let found = examine(prefill, decode);
+        assert!(found.errors.is_none() && found.warnings.is_none(), "{prefill} {decode}");
+    }
+}
+
+#[test]
 fn unrelated_mistakes_are_reported_together_and_inherited_ones_once() {
     let keys = "redact = [mail] served_as = [] colour = red worker {";
     let text = edited(&[("worker {", keys), ("65_536 tokens", "16 tokens")])
         + "deployment staging extends chat {}";
     let kinds = |text: &str| -> Vec<_> {
-        check(text).unwrap_err().errors.iter().map(|error| error.kind).collect()
+        check(text).unwrap_err().list.iter().map(|error| error.kind).collect()
     };
     assert_eq!(kinds(&text), [Kind::Value, Kind::Value, Kind::Unknown, Kind::PoolTooSmall]);
     assert_eq!(
@@ -139,7 +162,7 @@ fn absurd_sizes_fail_a_rule_instead_of_wrapping() {
     let huge = "18446744073709551600";
     for edit in [("8_192", huge), ("65_536", huge), ("65_536 tokens", &format!("{huge} windows"))] {
         let found = check(&edited(&[edit])).unwrap_err();
-        assert!(found.errors.iter().any(|error| error.kind == Kind::IndexOverflow), "{found}");
+        assert!(found.list.iter().any(|error| error.kind == Kind::IndexOverflow), "{found}");
     }
 }
 

@@ -44,6 +44,8 @@ pub struct Worker {
     pub capacity: Capacity,
     /// Whether it runs on the NVIDIA driver, which the sandbox must allow for.
     pub cuda: bool,
+    /// What the spec decides of its pages. It is part of the fingerprint.
+    pub pages: &'static str,
     /// Allocates everything and loads the weights. It takes the number of threads, or `None` for
     /// as many as the process may use.
     pub load: fn(&Weights, Option<usize>) -> Loaded,

@@ -83,7 +83,9 @@ impl Deployment {
 
         let template = options.chat_template.as_deref();
         let processor = &model.engine.info().processor;
-        let parts = serde_json::json!([self.build, program, processor, weights_digest, template]);
+        let pages = self.worker(options.role)?.pages;
+        let parts =
+            serde_json::json!([self.build, program, pages, processor, weights_digest, template]);
         let fingerprint = blake3::hash(parts.to_string().as_bytes()).to_hex()[..32].to_owned();
         Ok((model, Identity { weights_digest, fingerprint }))
     }

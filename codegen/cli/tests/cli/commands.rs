@@ -10,7 +10,9 @@ fn check_gives_pipelines_json_and_an_exit_code() {
     let good = json(&shell.ok("plimsoll check models/llama/deployment.plim --json"));
     assert_eq!(
         good,
-        json(r#"{"deployments": ["llama-1b", "llama-8b"], "ok": true, "errors": []}"#)
+        json(
+            r#"{"deployments": ["llama-1b", "llama-8b"], "ok": true, "errors": [], "warnings": []}"#
+        )
     );
     let bad = json(&shell.refused(&format!("plimsoll check {INCIDENT} --json"), "errors").stdout);
     assert_eq!((&bad["ok"], &bad["errors"][0]["file"]), (&false.into(), &INCIDENT.into()));

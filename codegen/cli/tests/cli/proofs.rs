@@ -41,7 +41,9 @@ impl Values {
             text += &if block.is_empty() { entries } else { format!("{block} {{\n{entries}}}\n") };
         }
         let mut read = |_: &Path| Ok(format!("{text}}}").into());
-        plimsoll_dsl::examine(Path::new("d.plim"), &mut read, plimsoll_codegen::measure)
+        let found =
+            plimsoll_dsl::examine(Path::new("d.plim"), &mut read, plimsoll_codegen::measure);
+        (found.checked, found.errors)
     }
 
     /// These values with one of an error's fixes.

@@ -54,3 +54,20 @@ fn plans_agree_with_the_published_sizes() {
         }
     }
 }
+
+#[test]
+fn an_h100_with_an_l40s_is_a_warning_that_fails_nothing() {
+    let shell = Shell::new();
+    let workers =
+        "prefill { device = h100 kv_pool = auto }\ndecode { device = l40s kv_pool = auto }";
+    let base = "plimsoll 1 use \"models/smollm2/model.plim\"\ndeployment d { model = smollm2";
+    shell.write("d.plim", &format!("{base} context = 783 tokens\n{workers} }}"));
+    for command in ["check", "plan", "emit cuda"] {
+        let Outcome { code, stderr, .. } = shell.run(&format!("plimsoll {command} d.plim"));
+        assert!(code == Some(0) && stderr.starts_with("warning: prefill on sm_90"), "{stderr}");
+        assert!(stderr.contains("d.plim:4:19"), "{stderr}");
+    }
+    let found = json(&shell.ok("plimsoll check d.plim --json"));
+    assert!(found["ok"] == true && found["errors"] == json("[]"), "{found}");
+    assert_eq!(found["warnings"][0]["code"], "no-hand-off");
+}
