@@ -24,12 +24,11 @@ fn permits(text: &Text, shape: &Shape, reply: &str) -> bool {
 
 /// What a model with no skill at all would write.
 fn ramble(text: &Text, mut grammar: Grammar, seed: u32) -> String {
-    let (mut state, mut reply, mut detokenizer) =
-        (seed, String::new(), Detokenizer::continuation());
+    let (mut random, mut reply, mut detokenizer) =
+        (fastrand::Rng::with_seed(seed.into()), String::new(), Detokenizer::continuation());
     loop {
-        state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
         let choices = allowed(&mut grammar);
-        let id = choices[(state >> 8) as usize % choices.len()];
+        let id = choices[random.usize(..choices.len())];
         assert!(!text.tokenizer.bytes(id).is_empty(), "token {id} has no text");
         detokenizer.push(&text.tokenizer, id, &mut reply);
         if text.defaults.eos.contains(&id) || grammar.accept(id).unwrap() {

@@ -239,10 +239,6 @@ impl Client {
 
 /// Seeded token ids that every checkpoint has.
 pub fn noise(seed: u64, length: usize) -> Vec<u32> {
-    let mut state = seed.wrapping_mul(0x9E37_79B9_7F4A_7C15);
-    let next = |_| {
-        state = state.wrapping_mul(0x5851_F42D_4C95_7F2D).wrapping_add(1);
-        20 + (state >> 33) as u32 % 90
-    };
-    (0..length).map(next).collect()
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..length).map(|_| random.u32(20..110)).collect()
 }

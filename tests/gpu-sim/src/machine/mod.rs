@@ -24,8 +24,8 @@ pub struct Machine {
     rows: Vec<Row>,
     warps: Vec<Warp>,
     shared: Shared,
-    /// Zero keeps every order ascending.
-    random: u64,
+    /// Without it, every order is ascending.
+    random: Option<fastrand::Rng>,
 }
 
 fn volume(dimensions: [u32; 3]) -> u64 {
@@ -71,25 +71,18 @@ impl Launch {
 
 impl Machine {
     pub fn new(seed: u64) -> Self {
-        Self { random: seed, ..Self::default() }
+        Self { random: (seed != 0).then(|| fastrand::Rng::with_seed(seed)), ..Self::default() }
     }
 
     /// Every number below `count` once: from a random start, in a random stride.
-    fn order(random: &mut u64, count: u64) -> impl Iterator<Item = u64> + use<> {
+    fn order(random: &mut Option<fastrand::Rng>, count: u64) -> impl Iterator<Item = u64> + use<> {
         fn coprime(a: u64, b: u64) -> bool {
             if b == 0 { a == 1 } else { coprime(b, a % b) }
         }
         let (mut next, mut stride) = (0, 1);
-        if *random != 0 {
-            let mut draw = || {
-                *random = random
-                    .wrapping_mul(0x5851_f42d_4c95_7f2d)
-                    .wrapping_add(0x1405_7b7e_f767_814f)
-                    .max(1);
-                (*random >> 24) % count
-            };
-            next = draw();
-            stride = (draw()..).find(|&stride| coprime(stride, count)).unwrap_or(1);
+        if let Some(random) = random {
+            next = random.u64(..count);
+            stride = (random.u64(..count)..).find(|&stride| coprime(stride, count)).unwrap_or(1);
         }
         (0..count).map(move |_| {
             let after = (next + stride) % count;

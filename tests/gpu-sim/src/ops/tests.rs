@@ -58,15 +58,11 @@ fn apply(handler: Handler, kernel: &Kernel, mut rows: [Row; 8], mask: u32) -> [W
 
 #[test]
 fn vectorised_opcodes_match_their_definitions() {
-    let mut state = 1u64;
-    let mut word = move || {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        let noise = (state >> 24) as u32;
-        match state >> 62 {
-            0 | 1 => EDGES[noise as usize % EDGES.len()],
-            2 => noise & 0x81ff_ffff | 0x4000_0000,
-            _ => noise,
-        }
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut word = move || match random.u8(..4) {
+        0 | 1 => EDGES[random.usize(..EDGES.len())],
+        2 => random.u32(..) & 0x81ff_ffff | 0x4000_0000,
+        _ => random.u32(..),
     };
     for opcode in fast::OPCODES {
         let scalar = Scalar::of(opcode).unwrap();

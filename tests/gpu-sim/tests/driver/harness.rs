@@ -138,10 +138,7 @@ impl Gpu {
 }
 
 /// Seeded words.
-pub fn noise(count: usize, mut state: u64) -> Vec<u32> {
-    let next = |_| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        (state >> 32) as u32
-    };
-    (0..count).map(next).collect()
+pub fn noise(count: usize, seed: u64) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| random.u32(..)).collect()
 }
