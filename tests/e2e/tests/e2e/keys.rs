@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use serde_json::json;
@@ -49,21 +49,30 @@ fn a_key_is_revoked_while_its_file_never_rests() {
         let keys = dir.replace("keys/keys", "ann one\nbo two\n");
         let server = Fixture::cpu("llama").serve(&["--keys", &keys]);
         let rewrite = || {
+            let mut longest = Duration::ZERO;
             for version in (0..100_000).take_while(|_| !is_done.load(Ordering::Relaxed)) {
-                let text = format!("bo two\n# {version}\n");
+                let (text, began) = (format!("bo two\n# {version}\n"), Instant::now());
                 match in_place {
                     true => fs::write(&keys, text).unwrap(),
                     false => drop(dir.replace("keys/keys", text)),
                 }
+                longest = longest.max(began.elapsed());
                 thread::sleep(Duration::from_millis(3));
             }
+            longest
         };
-        thread::scope(|scope| {
-            scope.spawn(rewrite);
+        let longest = thread::scope(|scope| {
+            let writer = scope.spawn(rewrite);
             eventually("the key was revoked", || status(&server, "one") == 401);
             is_done.store(true, Ordering::Relaxed);
+            writer.join().unwrap()
         });
-        assert_eq!(status(&server, "two"), 200);
+        // A writer that a busy machine stops in mid-write leaves an empty file at rest, with no keys.
+        if in_place && longest > Duration::from_millis(20) {
+            eventually("the other key was back", || status(&server, "two") == 200);
+        } else {
+            assert_eq!(status(&server, "two"), 200);
+        }
     }
 }
 
@@ -89,10 +98,11 @@ fn revoking_a_key_cancels_its_waiting_requests_and_no_others() {
     for reply in [plain, streamed, arriving].map(rest) {
         assert!(reply.starts_with("HTTP/1.1 401") && reply.contains("revoked"), "{reply}");
     }
-    eventually("two were recorded", || {
-        fs::read_to_string(&audit).unwrap().matches("cancelled").count() == 2
-    });
-    assert_eq!(metric(&server, "vllm:num_requests_running", ""), 1.0);
+    let cancelled = || fs::read_to_string(&audit).unwrap().matches("cancelled").count();
+    eventually("two were recorded", || cancelled() == 2);
+    // The gauge is zero for a moment between one choice and the next.
+    eventually("the first ran on", || metric(&server, "vllm:num_requests_running", "") == 1.0);
+    assert_eq!(cancelled(), 2);
     drop(running);
     assert!(rest(other).starts_with("HTTP/1.1 200"));
 }

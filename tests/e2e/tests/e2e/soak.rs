@@ -8,7 +8,7 @@ use std::{env, fs, thread};
 use serde_json::{Value, json};
 
 use crate::harness::{Client, Fixture, Server, noise};
-use crate::operator::{Folder, eventually, json_lines, metric, raw, request};
+use crate::operator::{Folder, eventually, metric, raw, request};
 
 const TENANTS: u64 = 8;
 const CONNECTIONS: usize = 64;
@@ -91,8 +91,13 @@ fn in_a_crowd_every_answer_equals_its_solo_run_and_every_page_returns() {
     assert!(preemptions > 0.0 && hits > 0.0 && cancelled > 0.0, "the soak was too gentle");
     assert_eq!((count("plimsoll_stamp_failures_total"), count("plimsoll_ready")), (0.0, 1.0));
     assert!(late <= early + GROWTH_KIB, "memory grew");
-    let records = json_lines(&fs::read_to_string(audit).unwrap());
-    assert_eq!(records.iter().filter(|record| record["event"] == "end").count() * 2, records.len());
+    // Nobody waits for the last record of a request whose client has left.
+    eventually("every request had its two records", || {
+        let records = fs::read_to_string(&audit).unwrap();
+        let count = |event| records.matches(&format!(r#""event":"{event}""#)).count();
+        count("end") >= answers.len()
+            && [count("admit"), count("end")] == [records.lines().count() / 2; 2]
+    });
 
     let solo = fixture.serve(&[]);
     assert_eq!(answers.len() as u64, total - total.div_ceil(5));

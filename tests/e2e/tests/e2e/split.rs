@@ -218,7 +218,7 @@ fn every_refusal_by_decode_frees_prefills_pages() {
     let site = Site::new(Fixture::cpu("llama_split"));
     let prefill = site.worker("prefill", &["--ticket-lifetime", "1h"]);
     let refuses = |decode: &Server, status: &str, spoil: &dyn Fn(String) -> String| {
-        let mut body = json!({"prompt": noise(1, 17), "max_tokens": 1});
+        let mut body = json!({"prompt": noise(1, 17), "max_tokens": 1, "seed": 1});
         body["kv_transfer_params"] =
             prefill.client.post("/v1/completions", &body).1["kv_transfer_params"].take();
         reaches(&prefill, "plimsoll_handoffs_held", 1.0);
@@ -263,7 +263,8 @@ fn certificates_and_ticket_keys_rotate_without_a_restart() {
     let (old, _) = prefilled(&prefill, 1);
     let next = TempDir::new().unwrap();
     write_secrets(&next, 'b');
-    for name in ["ca", "cert", "key", "tickets"] {
+    // In this order no mixture of old and new files is valid, so only the whole set is reloaded.
+    for name in ["ca", "tickets", "cert", "key"] {
         std::fs::rename(next.path().join(name), site.secrets.path().join(name)).unwrap();
     }
     for worker in [&prefill, &decode] {
