@@ -1,7 +1,7 @@
 //! The CUDA engine's answers, through HTTP, on the simulator.
 
 use crate::harness::{Fixture, noise, tests_path};
-use crate::invariance::{alone, in_a_crowd, scoring_reproduces};
+use crate::invariance::{a_small_pool_changes_no_bit, alone, in_a_crowd, scoring_reproduces};
 use crate::operator::Folder;
 use crate::parity::{FAMILIES, agrees_at_both_precisions};
 
@@ -45,8 +45,8 @@ fn the_isolation_acceptance_script_passes() {
 
 #[test]
 fn a_pool_too_small_for_the_crowd_changes_no_bit() {
-    let solo = alone(&Fixture::gpu("llama").serve(&[]).client);
-    assert!(in_a_crowd(&Fixture::gpu("llama_tight").serve(&[]).client) == solo);
+    let [roomy, tight] = ["llama", "llama_tight"].map(|name| Fixture::gpu(name).serve(&[]));
+    a_small_pool_changes_no_bit(&roomy, &tight);
 }
 
 #[test]

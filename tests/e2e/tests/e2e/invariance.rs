@@ -4,7 +4,8 @@ use std::thread::scope;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Client, Fixture, noise};
+use crate::harness::{Client, Fixture, Server, noise};
+use crate::operator::metric;
 use crate::parity::instruction_sets;
 
 /// The lengths cross pages, chunks, and attention segments while decoding.
@@ -69,10 +70,24 @@ fn neither_neighbours_nor_threads_nor_prefill_change_a_bit() {
     }
 }
 
+/// Holds a server whose pool is one window of 1,024 tokens to a roomy one's answers.
+pub fn a_small_pool_changes_no_bit(roomy: &Server, tight: &Server) {
+    // A crowd arrives as it pleases. These are admitted together, both start, and then outgrow the pool.
+    let prompts = [noise(1, 490), noise(2, 495)];
+    let request = |prompt: Value| json!({"prompt": prompt, "max_tokens": 40, "ignore_eos": true, "temperature": 0, "logprobs": 3});
+    let (_, together) = tight.client.post("/v1/completions", &request(json!(prompts)));
+    assert!(metric(tight, "vllm:num_preemptions_total", "") > 0.0, "nothing was preempted");
+    for (index, prompt) in prompts.iter().enumerate() {
+        let solo = roomy.client.complete(&request(json!(prompt)));
+        assert_eq!(together["choices"][index]["logprobs"], solo["logprobs"]);
+    }
+    assert!(in_a_crowd(&tight.client) == alone(&roomy.client));
+}
+
 #[test]
 fn a_pool_too_small_for_the_crowd_changes_no_bit() {
-    let solo = alone(&Fixture::cpu("llama").serve(&[]).client);
-    assert!(in_a_crowd(&Fixture::cpu("llama_tight").serve(&[]).client) == solo);
+    let [roomy, tight] = ["llama", "llama_tight"].map(|name| Fixture::cpu(name).serve(&[]));
+    a_small_pool_changes_no_bit(&roomy, &tight);
 }
 
 #[test]
