@@ -2,9 +2,13 @@
 //!
 //! This is the one crate that a model crate depends on. Its whole `main.rs` is a call of [`main!`].
 //! Deployments on a GPU need the `cuda` feature.
+//!
+//! Everything outside `__private` is a frozen façade: a later release may add to it, and takes
+//! nothing away. So each name is listed, and the crates behind it are free to move and grow.
 
-/// The arithmetic that sizes a deployment, and the proofs that it fits.
-pub use plimsoll_capacity as capacity;
+pub mod capacity;
+pub mod embed;
+
 /// Compiles a deployment into a `&'static` [`Deployment`], for embedding. It takes the same
 /// arguments as [`main!`].
 pub use plimsoll_macros::engine;
@@ -17,24 +21,10 @@ pub use plimsoll_macros::main;
 pub use plimsoll_server::deployment::Deployment;
 pub use plimsoll_server::{LoadOptions, Model, Role};
 
-/// What an embedded engine takes and gives. [`Deployment::load`] starts one:
-///
-/// ```text
-/// let model = plimsoll::engine!("deployment.plim").load(&Default::default())?;
-/// let prompt = model.text.encode_chat(&Chat::user("Hello"), 8_192)?.into();
-/// let stop_tokens = model.text.defaults.eos.clone();
-/// let request = Request { prompt, max_tokens: 64, stop_tokens, ..Request::default() };
-/// for event in model.engine.run(&Tenant::named("me"), request)? {
-///     if let Event::Token(token) = event { /* token.id */ }
-/// }
-/// ```
-pub mod embed {
-    pub use plimsoll_server::embed::*;
-}
-
 /// What generated code uses. Any release may change it.
 #[doc(hidden)]
 pub mod __private {
+    pub use plimsoll_capacity as capacity;
     pub use plimsoll_checkpoint::Weights;
     pub use plimsoll_command::main;
     pub use plimsoll_cpu as cpu;

@@ -20,13 +20,4 @@ mod upkeep;
 
 pub use model::{LoadOptions, Model, Role};
 
-/// The types that a loaded [`Model`] takes and gives.
-pub mod embed {
-    pub use plimsoll_engine::{
-        Admitted, Constraint, Ended, Engine, Event, Failure, Finish, Health, Rejection, Request,
-        Sampling, Settings, Sink, Stats, Submitted, Tenant, TenantLimits, Token,
-    };
-    pub use plimsoll_text::{Chat, Detokenizer, Message, Role, Text, TextError};
-}
-
 const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -4,6 +4,7 @@ mod commands;
 mod docs;
 mod new;
 mod proofs;
+mod released;
 mod shipped;
 
 use std::path::{Path, PathBuf};

@@ -151,7 +151,7 @@ async fn a_destination_that_hangs_refuses_requests_and_holds_up_no_caller() {
 
 #[test]
 fn the_first_releases_records_are_written_byte_for_byte() {
-    let released = include_str!("../../samples/audit.jsonl");
+    let released = include_str!("../../../../tests/released/a8805ac/audit.jsonl");
     for (text, record) in released.split_inclusive('\n').zip(records(released.as_bytes())) {
         let word = |name: &str| &*record[name].as_str().unwrap().to_owned().leak();
         let count = |name: &str| record[name].as_u64().unwrap();
@@ -179,7 +179,7 @@ fn the_first_releases_records_are_written_byte_for_byte() {
 async fn records_follow_those_of_an_earlier_release_a_torn_line_and_a_rotation() {
     let dir = tempfile::tempdir().unwrap();
     let (path, rotated) = (dir.path().join("audit"), dir.path().join("audit.1"));
-    let released = include_bytes!("../../samples/audit.jsonl");
+    let released = include_bytes!("../../../../tests/released/a8805ac/audit.jsonl");
     fs::write(&path, released.trim_ascii_end()).unwrap();
     let (log, mut writer) = manual(AuditLog::open(&path).unwrap(), OnError::Refuse);
     let entry = admit(&log, &mut writer, "1").await.unwrap();

@@ -178,7 +178,7 @@ fn a_file_cut_inside_any_word_is_refused_or_warned_of() {
 
 #[test]
 fn the_first_releases_file_gives_the_keys_that_it_gave_then() {
-    let keys = Keys::parse(include_bytes!("../../samples/keys")).unwrap();
+    let keys = Keys::parse(include_bytes!("../../../../tests/released/a8805ac/keys")).unwrap();
     let limits = TenantLimits { running: Some(8), queued: Some(16), kv_share: Some(Share(5_000)) };
     let acme = Key { tenant: Tenant { name: "acme".into(), limits }, id: "prod".into() };
     assert_eq!((keys.count(), find(&keys, "first-secret-0123456789")), (3, Some(&acme)));

@@ -31,6 +31,7 @@ fn as_child(test: &str) -> Option<(PathBuf, [u16; 2])> {
     let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && said.contains("1 passed"), "{said}");
     if said.contains("SKIPPED") {
+        assert!(env::var_os("CI").is_none_or(|ci| ci.is_empty()), "CI may not skip this: {said}");
         _ = io::Write::write_all(&mut io::stderr(), said.as_bytes());
     }
     None

@@ -18,15 +18,22 @@ mod logs;
 mod operations;
 mod operator;
 mod parity;
+mod released;
 mod room;
 mod soak;
 mod split;
 mod start_up;
 mod tenants;
 
-/// Says that something was not tested. Not `eprintln!`, which the test runner would hide.
-#[allow(clippy::explicit_write)]
+/// Says that something was not tested, which under CI is a failure.
 fn skipped(reason: &str) {
+    assert!(std::env::var_os("CI").is_none_or(|ci| ci.is_empty()), "CI may not skip {reason}");
+    excused(reason);
+}
+
+/// The same, for instructions that the processor lacks. The test runner would hide `eprintln!`.
+#[allow(clippy::explicit_write)]
+fn excused(reason: &str) {
     use std::io::Write;
     writeln!(std::io::stderr(), "SKIPPED: {reason}").unwrap();
 }

@@ -23,7 +23,7 @@ pub fn instruction_sets() -> Vec<&'static str> {
         Ok(_) => true,
         Err(log) => {
             assert!(log.contains("this processor has only"), "{log}");
-            crate::skipped(&format!("this processor cannot run the {isa} kernels"));
+            crate::excused(&format!("this processor cannot run the {isa} kernels"));
             false
         }
     };

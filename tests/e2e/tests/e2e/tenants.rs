@@ -274,7 +274,9 @@ fn every_thread_of_a_server_is_in_the_sandbox() {
         .env("PLIMSOLL_THREADS", "2")
         .try_serve(&["--require-sandbox"])
     {
-        Err(log) if log.contains("this kernel cannot forbid") => return crate::skipped(&log),
+        Err(log) if log.contains("this kernel cannot forbid") => {
+            return crate::skipped(&format!("the sandbox: {log}"));
+        }
         other => other.unwrap(),
     };
     assert_eq!((status(&server, "any"), metric(&server, "plimsoll_sandboxed", "")), (200, 1.0));

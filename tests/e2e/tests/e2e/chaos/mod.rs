@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{env, fs, thread};
 
 use plimsoll::__private::Workers;
-use plimsoll::capacity::Hosting;
+use plimsoll::__private::capacity::Hosting;
 use serde_json::{Value, json};
 
 use crate::harness::{Client, Fixture, Server, noise};
