@@ -100,11 +100,13 @@ impl Destination for Opened {
 
     fn follow(&mut self) -> (u64, io::Result<()>) {
         let Some(path) = self.path.as_ref().filter(|_| self.follows) else { return (0, Ok(())) };
-        let facts = self.lines.out.metadata().ok().filter(|facts| self.is_intact(facts));
-        if facts.as_ref().is_some_and(|facts| self.is_at_its_path(facts)) {
+        // In this order, or a file that was deleted between the two looks would pass for a moved one.
+        let is_there = self.lines.out.metadata().is_ok_and(|facts| self.is_at_its_path(&facts));
+        let is_intact = self.lines.out.metadata().is_ok_and(|facts| self.is_intact(&facts));
+        if is_there && is_intact {
             return (0, Ok(()));
         }
-        let removed = if facts.is_none() { std::mem::take(&mut self.records) } else { 0 };
+        let removed = if is_intact { 0 } else { std::mem::take(&mut self.records) };
         let reopened = open_file(path).map(|file| {
             tracing::info!("the audit log's file was changed, and has been opened again");
             (self.lines, self.records) = (Lines::new(Arc::new(file)), 0);
@@ -154,4 +156,27 @@ pub(super) fn open_file(path: &Path) -> io::Result<File> {
         file.write_all(b"\n")?;
     }
     Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_deleted_during_a_look_is_not_taken_for_a_moved_one() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("log");
+        let mut opened = Opened::new(&path).unwrap();
+        for round in 0..200 {
+            opened.write(b"{}\n").unwrap();
+            let mut removed = 0;
+            std::thread::scope(|scope| {
+                let deleting = scope.spawn(|| fs::remove_file(&path).unwrap());
+                while !deleting.is_finished() {
+                    removed += opened.follow().0;
+                }
+            });
+            assert_eq!(removed + opened.follow().0, 1, "round {round}");
+        }
+    }
 }
