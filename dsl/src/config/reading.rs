@@ -69,17 +69,14 @@ impl Reader<'_> {
     fn model(&self) -> Block<Model> {
         let config = self.config;
         let eps = config.real("rms_norm_eps").or(self.family.epsilon);
+        let is_tied = config.flag("tie_word_embeddings").or(false);
         let has_indexer = config.read("index_topk", "", |_| Some(true));
         Block::<Model>::new("model")
             .set("vocab", config.count("vocab_size"), |it| it.vocab)
             .set("hidden", config.count("hidden_size"), |it| it.hidden)
-            .bounds("positions", self.positions(), |it| Tokens(it.positions), |it, most| {
-                let own = matches!(it.layers[0].attention.rope().scaling,
-                    Scaling::Yarn { factor, original, .. } if it.positions <= stretched(factor, original));
-                own || it.positions <= most.0
-            })
+            .bounds("positions", self.positions(), |it| Tokens(it.positions), is_within)
             .block("norm", Block::new("rms").set("eps", eps, |eps| *eps), |it| it.norm_eps)
-            .set("head", config.flag("tie_word_embeddings").or(false).map(head), |it| head(it.tied_head))
+            .set("head", is_tied.map(head), |it| head(it.tied_head))
             .block("matrices", self.matrices(), |it| it.fp8)
             .unless("float")
             .holds("layers", Blocks::layer_count(config), |it| it.layers.len() as u32)
@@ -337,6 +334,15 @@ impl Reader<'_> {
 
 fn head(is_tied: bool) -> &'static str {
     if is_tied { "tied" } else { "untied" }
+}
+
+/// A spec's own yarn is compared with the file's apart, and may be rounded differently.
+fn is_within(model: &Model, most: &Tokens) -> bool {
+    let own = match model.layers[0].attention.rope().scaling {
+        Scaling::Yarn { factor, original, .. } => stretched(factor, original),
+        Scaling::None | Scaling::Llama3 { .. } => 0,
+    };
+    model.positions <= most.0.max(own)
 }
 
 /// The positions that yarn stretches `original` to.
