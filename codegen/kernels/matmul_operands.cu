@@ -114,14 +114,12 @@ template <class S> struct Narrow : FetchesNothing {
 };
 
 // A strip is 16 rows of gate and the same 16 of up.
-template <class S> struct SwiGlu : FetchesNothing {
+template <class S> struct Gate : FetchesNothing {
   Element* out;  // [item][OUT_STRIDE]
-
-  static DEVICE float silu(float x) { return __fdividef(x, 1.0f + power_of_two(-1.442695041f * x)); }
 
   DEVICE void finish(Fetched, u32 item, u32 column, float4 sums) const {
     Element* at = out + u64(item) * S::OUT_STRIDE + column / 32 * 16 + column % 16;
-    store(at, pack(silu(sums.x) * sums.z, silu(sums.y) * sums.w));
+    store(at, pack(activate<S::ACTIVATION>(sums.x) * sums.z, activate<S::ACTIVATION>(sums.y) * sums.w));
   }
 };
 

@@ -1,11 +1,11 @@
-// Stamps, scrubbing, export and import.
+// Stamps, scrubbing, discarding, export and import.
 
 // How many of a sequence's first `rows` rows lie in its page `index`.
 DEVICE u32 rows_in_page(u32 rows, u32 index) { return min(rows - min(rows, index * PAGE), PAGE); }
 
-// Runs first in a step. For every layer of this device, each page of a span must have the span's
-// generation and hold exactly the rows before the span's: all that attention will read, and none
-// where the step will write. Grid: (spans, any).
+// Runs first in a step. For every layer of one group on this device, each page of a span must have
+// the span's generation and hold exactly the rows before the span's: all that attention will read,
+// and none where the step will write. Grid: (spans, any).
 template <class S> struct CheckStamps {
   const u32* count;
   const u32* enabled;
@@ -22,7 +22,8 @@ template <class S> struct CheckStamps {
     // Eight threads share a page.
     constexpr u32 PAGES = S::THREADS / 8;
     bool wrong = false;
-    for (u32 i = blockIdx.y * PAGES + threadIdx.x / 8; i < span.page_count; i += gridDim.y * PAGES) {
+    const u32 first = first_row<S::WINDOW>(span.position) / PAGE;
+    for (u32 i = first + blockIdx.y * PAGES + threadIdx.x / 8; i < span.page_count; i += gridDim.y * PAGES) {
       const PageRef page = pages[span.pages + i];
       for (u32 layer = threadIdx.x % 8; layer < layers; layer += 8) {
         const Stamp stamp = stamps[page.id * layers + layer];
@@ -49,6 +50,33 @@ template <class S> struct Scrub {
     const u32 word = fill;
     for (u32 at = 16 * threadIdx.x; at < page_bytes; at += 16 * S::THREADS) {
       store(start + at, uint4{word, word, word, word});
+    }
+  }
+};
+
+// Zeroes and unstamps the last rows of pages, in the same layers. A page that holds other rows than
+// it is said to is left alone, for the step's check to find. Grid: (pages, layers).
+template <class S> struct Discard {
+  char* rows;
+  Stamp* stamps;
+  u64 layers, page_bytes, layer_bytes;
+  u64 checked;  // whether stamps are: always, but under fault injection
+  struct {
+    PageRef page;
+    u32 kept, written;
+  } pages[PAGES_A_LAUNCH / 2];
+
+  DEVICE void run() const {
+    const auto [page, kept, written] = pages[blockIdx.x];
+    Stamp& stamp = stamps[page.id * layers + blockIdx.y];
+    const Stamp found = stamp;
+    __syncthreads();
+    if (checked && (found.generation != page.generation || found.rows != written)) return;
+    if (threadIdx.x == 0) stamp.rows = kept;
+    char* start = rows + blockIdx.y * layer_bytes + page.id * page_bytes;
+    const u32 row_bytes = page_bytes / PAGE;
+    for (u32 at = kept * row_bytes + 16 * threadIdx.x; at < written * row_bytes; at += 16 * S::THREADS) {
+      store(start + at, uint4{});
     }
   }
 };

@@ -1,20 +1,10 @@
 // Chooses and scores tokens, a block a sample, by the rules in the engine's `step` module. Weights
 // are integers, so no sum that decides a token depends on its order. Grid: (samples).
 
-constexpr u32 MAX_TOP = 20;
-
-struct Adjustment {
-  u32 token;
-  float repetition, add;
-};
-
 struct Sampled {
   u32 token;  // or NONE
   float logprob;
-  struct {
-    u32 token;
-    float logprob;
-  } top[MAX_TOP];
+  Scored top[MAX_TOP];
 };
 
 template <class S> struct Sampler {

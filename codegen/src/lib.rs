@@ -1,5 +1,7 @@
 //! The Plimsoll compiler: a plan in, an op graph, Rust and CUDA out.
 
+#![warn(clippy::wildcard_enum_match_arm)]
+
 mod cpu;
 pub mod cuda;
 mod expand;
@@ -11,19 +13,23 @@ use std::io::{self, Read};
 use std::path::Path;
 
 pub use expand::{Form, expand};
-use graph::Graph;
 use plimsoll_dsl::model::Model;
 use plimsoll_dsl::plan::{Footprint, Plan, Processor, Target};
 use plimsoll_dsl::{Diagnostics, MAX_FILE_BYTES};
+use plimsoll_ir::Graph;
 use proc_macro2::TokenStream;
 use quote::{ToTokens, quote};
 
 /// What `target`'s backend allocates for `model` on each device: the checker's `Measure`.
 pub fn measure(model: &Model, target: &Target) -> Vec<Footprint> {
-    let graph = Graph::new(model, target);
+    footprints(&graph::fused(model, target), target)
+}
+
+/// The same, for any graph.
+pub fn footprints(graph: &Graph, target: &Target) -> Vec<Footprint> {
     match target.processor {
-        Processor::Cpu => vec![cpu::footprint(&graph, target)],
-        Processor::Cuda { .. } => cuda::footprints(&graph, target),
+        Processor::Cpu => vec![cpu::footprint(graph, target)],
+        Processor::Cuda { .. } => cuda::footprints(graph, target),
     }
 }
 

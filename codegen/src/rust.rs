@@ -1,14 +1,14 @@
 //! A plan as Rust: its proofs, its constants, and a loader for each worker.
 
-use plimsoll_capacity::{Budget, Promise};
+use plimsoll_capacity::{Budget, Group, Promise};
 use plimsoll_dsl::pages::PageKind;
 use plimsoll_dsl::plan::{Plan, Processor, Stage, Worker};
 use plimsoll_dsl::report;
+use plimsoll_ir::{Graph, Keep, Work};
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
 
-use crate::graph::{Graph, Work};
-use crate::{cpu, cuda, option};
+use crate::{cpu, cuda, graph, option};
 
 /// A digest of a plan and of the compiler's version. Equal specs give equal digests, whatever
 /// their comments or layout.
@@ -19,9 +19,15 @@ pub fn digest(plan: &Plan) -> String {
 /// Items that define `static DEPLOYMENT`. A GPU worker's kernels are compiled here, which is the
 /// only thing that can fail.
 pub fn emit(plan: &Plan) -> Result<TokenStream, String> {
-    let graphs: Vec<_> =
-        plan.workers.iter().map(|worker| Graph::new(&plan.model, &worker.target)).collect();
-    let modules = plan.workers.iter().zip(&graphs).map(|(worker, graph)| module(worker, graph));
+    // What a graph depends on is common to a deployment's workers.
+    let graph = graph::fused(&plan.model, &plan.workers[0].target);
+    emit_graphs(plan, &graph, &graph)
+}
+
+/// The same, with backends that run `emitted` and a self-test that holds them to `meant`.
+pub fn emit_graphs(plan: &Plan, emitted: &Graph, meant: &Graph) -> Result<TokenStream, String> {
+    let json = serde_json::to_string(meant).map_err(|error| error.to_string())?;
+    let modules = plan.workers.iter().map(|worker| module(worker, emitted, &json));
     let modules = modules.collect::<Result<Vec<_>, _>>()?;
     let (agreement, workers) = match &plan.workers[..] {
         [prefill, decode] => {
@@ -51,8 +57,7 @@ pub fn emit(plan: &Plan) -> Result<TokenStream, String> {
     let (running, queued, cache) =
         (option(tenant.running), option(tenant.queued), option(plan.prefix_cache));
     let redact = plan.redact.iter().map(|kind| kind.name());
-    let Work { weight_bytes, layer_flops, head_flops, bytes_per_key, flops_per_key } =
-        graphs[0].work();
+    let Work { weight_bytes, layer_flops, head_flops, bytes_per_key, flops_per_key } = meant.work();
     Ok(quote! {
         #(#modules)*
         #agreement
@@ -82,7 +87,7 @@ pub fn emit(plan: &Plan) -> Result<TokenStream, String> {
 }
 
 /// A module, named after the worker's role, with its proof and `static WORKER`.
-fn module(worker: &Worker, graph: &Graph) -> Result<TokenStream, String> {
+fn module(worker: &Worker, graph: &Graph, meant: &str) -> Result<TokenStream, String> {
     let is_cuda = matches!(worker.target.processor, Processor::Cuda { .. });
     let backend = if is_cuda {
         let loader = cuda::loader(graph, &worker.target)?;
@@ -96,19 +101,24 @@ fn module(worker: &Worker, graph: &Graph) -> Result<TokenStream, String> {
         [context.0, positions.0, headroom, share.0, pool.0, page.0].map(Literal::u64_unsuffixed);
     let devices = devices(&worker.stages);
     let pages = format!("{:?}", PageKind::of(&worker.target));
+    let proof = quote! {
+        Fits::<
+            Window<#context, #positions, #headroom, #share>,
+            Pool<#pool, #page>,
+            #devices,
+        >::PROOF
+    };
+    let proof =
+        worker.groups[1..].iter().fold(proof, |proof, group| with_group(proof, worker, group));
     Ok(quote! {
         #[allow(clippy::all, clippy::pedantic)]
         mod #name {
             use ::plimsoll::__private::{Loaded, Weights, Worker};
             use ::plimsoll::capacity::{Capacity, Device, Fits, Pool, Window};
 
-            const CAPACITY: Capacity = Fits::<
-                Window<#context, #positions, #headroom, #share>,
-                Pool<#pool, #page>,
-                #devices,
-            >::PROOF;
+            const CAPACITY: Capacity = #proof;
 
-            pub static WORKER: Worker = Worker { capacity: CAPACITY, cuda: #is_cuda, pages: #pages, load };
+            pub static WORKER: Worker = Worker { capacity: CAPACITY, cuda: #is_cuda, pages: #pages, graph: #meant, load };
 
             fn load(weights: &Weights, threads: Option<usize>) -> Loaded {
                 let backend = #backend;
@@ -116,6 +126,22 @@ fn module(worker: &Worker, graph: &Graph) -> Result<TokenStream, String> {
             }
         }
     })
+}
+
+/// A proof that also covers `group`, whose pool it works out again.
+fn with_group(proof: TokenStream, worker: &Worker, group: &Group) -> TokenStream {
+    let keep = match group.keep {
+        Keep::All => quote!(Keep::All),
+        Keep::Last(rows) => quote!(Keep::Last(#rows)),
+        Keep::Latest => quote!(Keep::Latest),
+    };
+    let (chunk, batch) = (worker.target.chunk.0, u64::from(worker.target.batch));
+    let bytes = group.page_bytes[..worker.stages.len()].iter().map(|bytes| bytes.0);
+    quote! {{
+        use ::plimsoll::__private::capacity::{Bytes, Group, Keep, Tokens};
+        let proved = #proof;
+        Group::new(#keep, proved.promise(), Tokens(#chunk), #batch, &[#(Bytes(#bytes)),*]).prove(proved)
+    }}
 }
 
 /// The stages as a list of `Device` types.

@@ -1,5 +1,6 @@
 //! A checked model: blocks and their dimensions. No family is named here.
 
+pub use plimsoll_ir::{Activation, Pairing};
 use serde::{Deserialize, Serialize};
 
 use crate::tensors::{Tensor, TensorNames};
@@ -155,15 +156,6 @@ pub struct Rope {
     pub scaling: Scaling,
 }
 
-/// Which two of `n` values turn together by frequency `i`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Pairing {
-    /// `i` and `i + n / 2`.
-    Halves,
-    /// `2i` and `2i + 1`.
-    Neighbours,
-}
-
 /// How rope is stretched beyond the `original` positions.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Scaling {
@@ -191,7 +183,11 @@ pub(crate) fn yarn_amplitude(factor: f64) -> f64 {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Ffn {
-    SwiGlu { width: u32 },
+    /// `down(activation(gate) * up)`.
+    Gated {
+        activation: Activation,
+        width: u32,
+    },
     Experts(Experts),
 }
 

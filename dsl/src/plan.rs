@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use plimsoll_capacity::{Budget, Bytes, Promise, Share, Tokens};
+use plimsoll_capacity::{Budget, Bytes, Group, Keep, Promise, Share, Tokens, Violation};
+pub use plimsoll_ir::Precision;
 
 use crate::model::Model;
 
@@ -29,13 +30,35 @@ pub struct Worker {
     pub promise: Promise,
     /// One for each device, in pipeline order.
     pub stages: Vec<Stage>,
+    /// The pool of each group of stores. The first is the promise's.
+    pub groups: Vec<Group>,
 }
 
 impl Worker {
     /// The verdict that the generated proof will reach.
     pub fn fits(&self) -> bool {
-        let budgets: Vec<Budget> = self.stages.iter().map(|stage| stage.budget).collect();
-        self.promise.first_violation(&budgets).is_none()
+        self.violations().is_empty() && (0..self.stages.len()).all(|device| self.has_room(device))
+    }
+
+    /// The broken rules that do not depend on a device. A further group's follow from the first's.
+    pub fn violations(&self) -> Vec<Violation> {
+        let promised: Vec<_> = self.promise.violations().into_iter().flatten().collect();
+        let further = self.groups[1..].iter().filter_map(|group| group.violation(&self.promise));
+        if promised.is_empty() { further.collect() } else { promised }
+    }
+
+    pub fn has_room(&self, device: usize) -> bool {
+        Group::overflow(&self.groups, device, &self.stages[device].budget).is_none()
+    }
+
+    /// Every group's pool on a device.
+    pub fn pools(&self, device: usize) -> Bytes {
+        Group::all_bytes(&self.groups, device)
+    }
+
+    /// A device's weights, pools, scratch and reserve.
+    pub fn total(&self, device: usize) -> Bytes {
+        Bytes(self.stages[device].budget.fixed().0.saturating_add(self.pools(device).0))
     }
 }
 
@@ -85,23 +108,6 @@ pub enum Processor {
     },
 }
 
-/// The type of activations, of KV, and of matrices that are not quantised.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Precision {
-    Bf16,
-    F32,
-}
-
-impl Precision {
-    /// The word for it in a spec.
-    pub fn name(self) -> &'static str {
-        match self {
-            Precision::Bf16 => "bf16",
-            Precision::F32 => "f32",
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WeightFormat {
     Stored,
@@ -123,7 +129,7 @@ impl WeightFormat {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stage {
     pub layers: Range<u32>,
-    /// One token's keys and values in these layers.
+    /// One token's keys and values in those of these layers that keep every row.
     pub kv_per_token: Bytes,
     pub budget: Budget,
 }
@@ -161,10 +167,11 @@ impl Redact {
 pub struct Footprint {
     pub layers: Range<u32>,
     pub weights: Bytes,
-    /// One token's keys and values in these layers.
+    /// One token's keys and values in those of these layers that keep every row.
     pub kv_per_token: Bytes,
-    /// One page of these layers, stamps included.
-    pub page_bytes: Bytes,
+    /// For each group, what it keeps and one page of its layers among these, stamps included. The
+    /// first keeps every row.
+    pub pages: Vec<(Keep, Bytes)>,
     pub scratch: Bytes,
 }
 

@@ -64,6 +64,13 @@ fn summary(worker: &Worker) -> Vec<String> {
             counted(target.batch.into(), "sequence")
         ),
     ];
+    for group in &worker.groups[1..] {
+        let (pool, most) = (counted(group.pool.0, "page"), commas(group.most.0));
+        lines.push(format!(
+            "  bounded   {pool} for layers that keep {}; {most} a sequence",
+            keeps(group)
+        ));
+    }
     if promise.share < Share::WHOLE {
         let tokens = tokens_in(share_of(promise.pool_pages(), promise.share), promise.page);
         lines.push(format!(
@@ -77,7 +84,7 @@ fn summary(worker: &Worker) -> Vec<String> {
 
 fn device(worker: &Worker, index: usize, stage: &Stage) -> Vec<String> {
     let Budget { memory, weights, scratch, reserve, .. } = stage.budget;
-    let total = stage.budget.total(&worker.promise).0;
+    let total = worker.total(index).0;
     let whole = u128::from(total.max(memory.0).max(1));
     let row = |name: &str, Bytes(bytes), basis: &str| {
         let bar = "█".repeat((u128::from(bytes) * BAR).div_ceil(whole) as usize);
@@ -89,7 +96,7 @@ fn device(worker: &Worker, index: usize, stage: &Stage) -> Vec<String> {
     vec![
         format!("  {title:<33} bytes"),
         row("weights", weights, "exact"),
-        row("KV pool", stage.budget.pool(&worker.promise), "exact"),
+        row("KV pool", worker.pools(index), "exact"),
         row("scratch", scratch, "exact"),
         row("reserve", reserve, "assumed"),
         row(left, Bytes(total.abs_diff(memory.0)), "assumed").replace('█', "░"),
@@ -182,13 +189,13 @@ pub fn json(plan: &Plan) -> String {
 }
 
 fn worker_json(plan: &Plan, worker: &Worker) -> Value {
-    let Worker { role, target, replicas, promise, stages } = worker;
-    let device = |Stage { layers, kv_per_token, budget }: &Stage| {
-        let total = budget.total(promise).0;
+    let Worker { role, target, replicas, promise, stages, groups } = worker;
+    let device = |(index, Stage { layers, kv_per_token, budget }): (usize, &Stage)| {
+        let total = worker.total(index).0;
         json!({
             "layers": [layers.start, layers.end],
             "weights_bytes": budget.weights.0,
-            "kv_pool_bytes": budget.pool(promise).0,
+            "kv_pool_bytes": worker.pools(index).0,
             "scratch_bytes": budget.scratch.0,
             "reserve_bytes": budget.reserve.0,
             "total_bytes": total,
@@ -222,9 +229,29 @@ fn worker_json(plan: &Plan, worker: &Worker) -> Value {
         "full_windows": full_windows(promise),
         "kv_bytes_per_token": sum(worker, |stage| stage.kv_per_token),
         "weights_bytes": sum(worker, |stage| stage.budget.weights),
-        "devices": stages.iter().map(device).collect::<Value>(),
+        "devices": stages.iter().enumerate().map(device).collect::<Value>(),
+        "bounded_pools": groups[1..].iter().map(group_json).collect::<Value>(),
         "host": tenants_json(worker),
     })
+}
+
+fn group_json(group: &Group) -> Value {
+    json!({
+        "keeps": keeps(group),
+        "pages": group.pool.0,
+        "allocated_pages": group.allocated().0,
+        "most_pages_a_sequence": group.most.0,
+        "page_bytes": group.page_bytes.iter().map(|bytes| bytes.0).sum::<u64>(),
+    })
+}
+
+/// What a group's layers keep of a sequence, in words.
+fn keeps(group: &Group) -> String {
+    match group.keep {
+        Keep::All => "every token".into(),
+        Keep::Last(rows) => format!("the last {}", counted(rows, "token")),
+        Keep::Latest => "one state".into(),
+    }
 }
 
 fn memory_source(worker: &Worker) -> String {

@@ -1,41 +1,74 @@
 //! The CPU emitter: a graph in; Rust that instantiates the backend's ops at its dimensions out.
 
-mod footprint;
 mod ops;
 
-pub use footprint::footprint;
-use ops::{Emitter, number};
-use plimsoll_capacity::cpu::Format;
-use plimsoll_dsl::plan::{Precision, Target};
+use ops::{Emitter, number, variant};
+use plimsoll_capacity::Bytes;
+use plimsoll_cpu_layout::{self as cpu, Form, Need};
+use plimsoll_dsl::plan::{Footprint, Target};
+use plimsoll_ir::{Block, Graph, Layout, Matrix, RESIDUAL, Rotation, StoreId};
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
 
-use crate::graph::{Epilogue, Graph, Layout, Linear, Matrix, Op, Rotation, Storage};
+fn sizes(graph: &Graph, target: &Target) -> cpu::Footprint {
+    cpu::Footprint::of(
+        graph,
+        [target.chunk.0, target.batch.into(), target.context.0, target.page.0],
+    )
+}
+
+/// For each group, the bytes that one token caches in all its layers.
+fn token_bytes(graph: &Graph) -> Vec<u64> {
+    let blocks = || graph.layers.iter().map(|&block| &graph.blocks[block]);
+    let group = |keep| blocks().filter(|block| block.keep() == keep).map(Block::row_bytes).sum();
+    graph.groups().into_iter().map(group).collect()
+}
+
+/// The memory of `graph` on a CPU.
+pub fn footprint(graph: &Graph, target: &Target) -> Footprint {
+    let cpu::Footprint { weights, pages, scratch, .. } = sizes(graph, target);
+    let pages = pages.into_iter().map(|bytes| Bytes(bytes as u64));
+    Footprint {
+        layers: 0..graph.layers.len() as u32,
+        weights: Bytes(weights as u64),
+        kv_per_token: Bytes(token_bytes(graph)[0]),
+        pages: graph.groups().into_iter().zip(pages).collect(),
+        scratch: Bytes(scratch as u64),
+    }
+}
 
 /// A block expression that loads the backend. `CAPACITY`, `weights` and `threads` are in scope.
 pub fn loader(graph: &Graph, target: &Target) -> TokenStream {
     let layout = Layout::new(graph, target.chunk.0);
-    let tables = angle_tables(graph);
-    let emitter = Emitter { graph, layout: &layout, tables: &tables };
+    let emitter = Emitter { graph, layout: &layout };
 
-    let precision = match graph.precision {
-        Precision::Bf16 => quote!(Bf16),
-        Precision::F32 => quote!(F32),
-    };
+    let precision = variant(graph.precision);
     let Matrix { name: embedding, rows: vocab, columns: hidden, .. } = &graph.embedding;
     let [vocab, hidden, rows, batch, activations] =
         [*vocab, *hidden, target.chunk.0, target.batch.into(), layout.bytes].map(number);
-    let cached = number(graph.token_bytes());
-    let (format, residual) = (ops::format(&graph.embedding), emitter.at(graph.residual));
-    let angles = tables.iter().map(|Rotation { frequencies, amplitude, .. }| {
+    let (Need { lane, shared }, cached) = (sizes(graph, target).need, token_bytes(graph));
+    let ([lane, shared], cached) =
+        ([lane as u64, shared as u64].map(number), cached.into_iter().map(number));
+    let values = layout.values().map(|value| {
+        let (index, at) = (number(value.0 as u64), emitter.at(value));
+        quote!((#index, #at))
+    });
+    let (format, residual) = (ops::format(&graph.embedding), emitter.at(RESIDUAL));
+    let angles = graph.angle_tables().into_iter().map(|Rotation { frequencies, amplitude, .. }| {
         quote!(Angles::load(loader, &[#(#frequencies),*], #amplitude)?)
     });
     let block_name = |index: usize| format_ident!("block_{index}");
     let blocks = graph.blocks.iter().enumerate().map(|(index, block)| {
-        let (name, ops) = (block_name(index), block.ops.iter().map(|op| emitter.op(op)));
+        let (name, ops) = (block_name(index), block.ops.iter().map(|op| emitter.op(block, op)));
+        let group = number(graph.group_of(block) as u64);
+        let stores = block.stores.iter().enumerate().map(|(index, store)| {
+            let form = variant(Form::of(block, StoreId(index)));
+            let [heads, dim] = [store.heads, store.dim].map(number);
+            quote!((Form::#form, #heads, #dim))
+        });
         quote! {
             fn #name(loader: &mut Loader, angles: &[Angles]) -> Result<(), Error> {
-                loader.begin_layer();
+                loader.begin_layer(#group, &[#(#stores),*])?;
                 #(#ops?;)*
                 Ok(())
             }
@@ -60,7 +93,9 @@ pub fn loader(graph: &Graph, target: &Target) -> TokenStream {
             rows: #rows,
             batch: #batch,
             activations: #activations,
-            cached: #cached,
+            values: &[#(#values),*],
+            need: Need { lane: #lane, shared: #shared },
+            cached: &[#(#cached),*],
         };
         Loader::build(CAPACITY, shape, weights, threads, |loader| {
             let embed = Embed::load(loader, #embedding, #format, #hidden, #residual)?;
@@ -69,36 +104,4 @@ pub fn loader(graph: &Graph, target: &Target) -> TokenStream {
             Head::load(loader, embed, #final_norm, #own_head)
         })
     }}
-}
-
-fn format_of(matrix: &Matrix) -> Format {
-    match matrix.storage {
-        Storage::Precision => Format::Plain,
-        Storage::Fp8 => Format::Fp8,
-        Storage::Int8 => Format::Int8,
-    }
-}
-
-/// Whether two rotations can share a table of cosines and sines.
-fn same_angles(a: &Rotation, b: &Rotation) -> bool {
-    a.frequencies == b.frequencies && a.amplitude == b.amplitude
-}
-
-/// One rotation for each table of angles that the graph needs.
-fn angle_tables(graph: &Graph) -> Vec<&Rotation> {
-    let mut tables: Vec<&Rotation> = Vec::new();
-    for op in graph.blocks.iter().flat_map(|block| &block.ops) {
-        let rotation = match op {
-            Op::Linear(Linear { epilogue: Epilogue::Qkv(qkv), .. }) => &qkv.rotation,
-            Op::LatentStore { rotation, .. }
-            | Op::IndexStore { rotation, .. }
-            | Op::Select { rotation, .. }
-            | Op::Absorb { rotation, .. } => rotation,
-            _ => continue,
-        };
-        if !tables.iter().any(|known| same_angles(known, rotation)) {
-            tables.push(rotation);
-        }
-    }
-    tables
 }

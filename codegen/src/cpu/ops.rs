@@ -1,25 +1,40 @@
 //! Each op of the graph as a call that loads it. Names from a spec appear only as string literals.
 
-use plimsoll_dsl::model::{Experts, Pairing};
-use proc_macro2::{Literal, TokenStream};
+use std::fmt::Debug;
+
+use plimsoll_cpu_layout::{Form, Format};
+use plimsoll_ir::*;
+use proc_macro2::{Ident, Literal, TokenStream};
 use quote::{format_ident, quote};
 
-use super::{format_of, same_angles};
-use crate::graph::*;
 use crate::option;
+
+/// The name of a variant that has no fields.
+pub(super) fn variant(value: impl Debug) -> Ident {
+    format_ident!("{}", format!("{value:?}"))
+}
 
 pub(super) fn number(value: u64) -> Literal {
     Literal::u64_unsuffixed(value)
 }
 
 pub(super) fn format(matrix: &Matrix) -> TokenStream {
-    let format = format_ident!("{}", format!("{:?}", format_of(matrix)));
+    let format = variant(Format::of(matrix));
     quote!(Format::#format)
 }
 
 pub(super) fn norm(Norm { gain, eps }: &Norm) -> TokenStream {
     let name = &gain.name;
     quote!(Norm(#name, #eps))
+}
+
+fn activation(activation: Activation) -> TokenStream {
+    let activation = variant(activation);
+    quote!(Activation::#activation)
+}
+
+fn store(store: StoreId) -> Literal {
+    number(store.0 as u64)
 }
 
 /// `op::<dimensions>::load(loader, arguments)`.
@@ -43,17 +58,16 @@ fn matrices(parts: &[Projection]) -> TokenStream {
 pub(super) struct Emitter<'a> {
     pub graph: &'a Graph,
     pub layout: &'a Layout,
-    pub tables: &'a [&'a Rotation],
 }
 
 impl Emitter<'_> {
     pub fn at(&self, value: ValueId) -> TokenStream {
-        self.view(&View { value, offset: 0, width: 0 })
+        self.view(&self.graph.whole(value))
     }
 
     fn view(&self, view: &View) -> TokenStream {
         let Value { width, element, .. } = self.graph.values[view.value.0];
-        let size = self.graph.element_bytes(element);
+        let size = element.bytes();
         let [offset, stride] =
             [self.layout.offset(view.value) + view.offset * size, width * size].map(number);
         quote!(At(#offset, #stride))
@@ -68,107 +82,103 @@ impl Emitter<'_> {
     }
 
     fn rotation(&self, rotation: &Rotation) -> TokenStream {
-        let before = self.tables.iter().take_while(|table| !same_angles(table, rotation)).count();
-        let table = number(before as u64);
-        match rotation.pairing {
-            Pairing::Halves => quote!(Rotation(angles[#table], Pairing::Halves)),
-            Pairing::Neighbours => quote!(Rotation(angles[#table], Pairing::Neighbours)),
-        }
+        let (table, pairing) =
+            (number(self.graph.table_of(rotation) as u64), variant(rotation.pairing));
+        quote!(Rotation(angles[#table], Pairing::#pairing))
     }
 
-    pub fn op(&self, op: &Op) -> TokenStream {
-        let at = |value: &ValueId| self.at(*value);
+    pub fn op(&self, block: &Block, op: &Op) -> TokenStream {
+        let at = |value: ValueId| self.at(value);
         let hidden = self.graph.embedding.columns;
-        let expert_sizes = |experts: &Experts| {
-            [hidden, experts.width.into(), experts.count.into(), experts.active.into()]
-        };
         match op {
-            Op::Linear(linear) => self.linear(linear),
-            Op::Attention { shape, scale, query, out } => {
-                let [query, out] = [query, out].map(at);
-                load(
-                    "Attention",
-                    &[shape.heads, shape.kv_heads, shape.head_dim],
-                    quote!(#scale, #query, #out),
-                )
+            Op::Linear(linear) => self.linear(block, linear),
+            Op::Map(map) => self.map(map),
+            Op::Write(op) => {
+                let (input, norm, store) = (self.view(&op.input), norm(&op.norm), store(op.store));
+                let (bias, rotation) = (name(&op.bias), self.rotation(&op.rotation));
+                let sizes = [op.input.width, op.norm.gain.length, op.turned];
+                load("Write", &sizes, quote!(#input, #norm, #bias, #rotation, #store))
             }
-            Op::Route { experts, logits, bias, choices, weights } => {
-                let (bias, logits) =
-                    (option(bias.as_ref().map(|bias| &bias.name)), self.view(logits));
-                let (normalise, scale) = (experts.normalise, experts.scale as f32);
-                let routing = quote!(Routing { bias: #bias, normalise: #normalise, scale: #scale });
-                let [choices, weights] = [choices, weights].map(at);
-                load(
-                    "Route",
-                    &expert_sizes(experts)[2..],
-                    quote!(#routing, #logits, #choices, #weights),
-                )
+            Op::Attention(attention) => self.attention(block, attention),
+            Op::Select(op) => {
+                let values = [self.view(&op.query), self.view(&op.weights), at(op.out)];
+                let (rotation, keys) = (self.rotation(&op.rotation), store(op.keys));
+                let top_k = self.graph.whole(op.out).width;
+                let sizes = [op.weights.width, block.stores[op.keys.0].dim, top_k];
+                load("Select", &sizes, quote!(#rotation, [#(#values),*], #keys))
             }
-            Op::ExpertsUp { experts, input, choices, gate, up, out } => {
-                let (input, format, names) =
-                    (self.input(input), format(gate), [&gate.name, &up.name]);
-                let [choices, out] = [choices, out].map(at);
-                load(
-                    "ExpertsUp",
-                    &expert_sizes(experts),
-                    quote!(#input, [#(#names),*], #format, #choices, #out),
-                )
-            }
-            Op::ExpertsDown { experts, input, choices, weights, down, parts } => {
-                let (name, format) = (&down.name, format(down));
-                let values = [input, choices, weights, parts, &self.graph.residual].map(at);
-                load("ExpertsDown", &expert_sizes(experts), quote!(#name, #format, [#(#values),*]))
-            }
-            Op::LatentStore { shape, input, norm: gain, rotation } => {
-                let (input, norm, rotation) =
-                    (self.view(input), norm(gain), self.rotation(rotation));
-                load(
-                    "LatentStore",
-                    &[shape.kv_rank, shape.rope_dim],
-                    quote!(#input, #norm, #rotation),
-                )
-            }
-            Op::IndexStore { key, norm: gain, bias, rotation } => {
-                let (at, norm, bias, rotation) =
-                    (self.view(key), norm(gain), &bias.name, self.rotation(rotation));
-                load("IndexStore", &[key.width], quote!(#at, #norm, #bias, #rotation))
-            }
-            Op::Select { query, weights, head_dim, top_k, rotation, out } => {
-                let (rotation, values) =
-                    (self.rotation(rotation), [self.view(query), self.view(weights), at(out)]);
-                load(
-                    "Select",
-                    &[weights.width, *head_dim, *top_k],
-                    quote!(#rotation, [#(#values),*]),
-                )
-            }
-            Op::Absorb { shape, query, kv_up, rotation, out } => {
+            Op::Absorb(Absorb { shape, query, kv_up, rotation, out }) => {
                 let (matrix, rotation) = (by_head(kv_up, shape), self.rotation(rotation));
-                let (query, out) = (self.view(query), at(out));
+                let (query, out) = (self.view(query), at(*out));
                 let sizes = [shape.heads, shape.kv_rank, shape.nope_dim, shape.rope_dim];
                 load("Absorb", &sizes, quote!(#matrix, #rotation, [#query, #out]))
             }
-            Op::LatentAttention { shape, scale, query, selection, out } => {
-                let selection = option(selection.map(|value| {
-                    let (at, top_k) = (self.at(value), number(self.graph.values[value.0].width));
-                    quote!((#at, #top_k))
-                }));
-                let [query, out] = [query, out].map(at);
-                let sizes = [shape.heads, shape.kv_rank, shape.rope_dim];
-                load("LatentAttention", &sizes, quote!(#scale, #selection, [#query, #out]))
+            Op::Expand(Expand { shape, input, kv_up, out }) => {
+                let (matrix, [input, out]) = (by_head(kv_up, shape), [*input, *out].map(at));
+                let sizes = [shape.heads, shape.kv_rank, shape.value_dim];
+                load("Expand", &sizes, quote!(#matrix, [#input, #out]))
             }
-            Op::Expand { shape, input, kv_up, out } => {
-                let (matrix, [input, out]) = (by_head(kv_up, shape), [input, out].map(at));
-                load(
-                    "Expand",
-                    &[shape.heads, shape.kv_rank, shape.value_dim],
-                    quote!(#matrix, [#input, #out]),
-                )
+            Op::Route(op @ Route { experts, normalise, scale, .. }) => {
+                let (bias, logits) = (name(&op.bias), self.view(&op.logits));
+                let routing = quote!(Routing { bias: #bias, normalise: #normalise, scale: #scale });
+                let [choices, weights] = [op.choices, op.weights].map(at);
+                let sizes = [experts.count, experts.active];
+                load("Route", &sizes, quote!(#routing, #logits, #choices, #weights))
+            }
+            Op::ExpertsUp(op @ ExpertsUp { experts, gate, up, .. }) => {
+                let (input, format) = (self.input(&op.input), format(gate));
+                let (names, values) = ([&gate.name, &up.name], [op.choices, op.out].map(at));
+                let activation = activation(op.activation);
+                let arguments = quote!(#input, [#(#names),*], #format, #activation, [#(#values),*]);
+                load("ExpertsUp", &[hidden, gate.rows, experts.count, experts.active], arguments)
+            }
+            Op::ExpertsDown(op @ ExpertsDown { experts, down, .. }) => {
+                let (name, format) = (&down.name, format(down));
+                let values = [op.input, op.choices, op.weights, op.parts, RESIDUAL].map(at);
+                let sizes = [hidden, down.columns, experts.count, experts.active];
+                load("ExpertsDown", &sizes, quote!(#name, #format, [#(#values),*]))
             }
         }
     }
 
-    fn linear(&self, Linear { input, parts, epilogue }: &Linear) -> TokenStream {
+    fn map(&self, Map { input, function, out }: &Map) -> TokenStream {
+        let function = match function {
+            Function::Copy => quote!(Copy),
+            Function::Normalise(gain) => {
+                let norm = norm(gain);
+                quote!(Normalise(#norm))
+            }
+            Function::Gate(by, up) => {
+                let (activation, up) = (activation(*by), self.view(up));
+                quote!(Gate(#activation, #up))
+            }
+        };
+        let how = match (*out == RESIDUAL, self.graph.values[out.0].element == Element::F32) {
+            (true, _) => quote!(Add),
+            (false, true) => quote!(Store),
+            (false, false) => quote!(Narrow),
+        };
+        let (from, out) = (self.view(input), self.at(*out));
+        load("Map", &[input.width], quote!(#from, Function::#function, Out::#how(#out)))
+    }
+
+    fn attention(&self, block: &Block, op: &Attention) -> TokenStream {
+        let (Store { heads: kv_heads, dim, .. }, scale) = (block.stores[op.keys.0], op.scale);
+        let [query, out] = [op.query, op.out].map(|value| self.at(value));
+        let [keys, values] = [op.keys, op.values].map(store);
+        if Form::of(block, op.keys) != Form::Rows {
+            let arguments = quote!(#scale, [#query, #out], [#keys, #values]);
+            return load("Attention", &[op.heads, kv_heads, dim], arguments);
+        }
+        let selection = option(op.selection.map(|value| {
+            let (at, top_k) = (self.at(value), number(self.graph.whole(value).width));
+            quote!((#at, #top_k))
+        }));
+        let sizes = [op.heads, op.value_dim, dim - op.value_dim];
+        load("LatentAttention", &sizes, quote!(#scale, #selection, [#query, #out], #keys))
+    }
+
+    fn linear(&self, block: &Block, Linear { input, parts, epilogue }: &Linear) -> TokenStream {
         let (inputs, input, matrices) = (input.view.width, self.input(input), matrices(parts));
         let outputs = parts.iter().map(|part| part.matrix.rows).sum();
         let plain = |accumulate: bool, out: ValueId| {
@@ -177,21 +187,28 @@ impl Emitter<'_> {
         };
         match epilogue {
             Epilogue::Store(out) => plain(false, *out),
-            Epilogue::Residual => plain(true, self.graph.residual),
-            Epilogue::SwiGlu(out) => {
-                let (format, out) = (format(&parts[0].matrix), self.at(*out));
+            Epilogue::Residual => plain(true, RESIDUAL),
+            Epilogue::Gate(by, out) => {
+                let (format, by, out) = (format(&parts[0].matrix), activation(*by), self.at(*out));
                 let names = parts.iter().map(|part| &part.matrix.name);
-                load("SwiGlu", &[inputs, outputs / 2], quote!(#input, [#(#names),*], #format, #out))
+                let arguments = quote!(#input, [#(#names),*], #format, #by, #out);
+                load("Gate", &[inputs, outputs / 2], arguments)
             }
-            Epilogue::Qkv(Qkv { shape, norms, rotation, query }) => {
+            Epilogue::Qkv(Qkv { heads, norms, rotation, query, keys, values }) => {
                 let norms = norms.as_ref().map(|norms| norms.each_ref().map(norm));
                 let norms = option(norms.map(|[query, key]| quote!([#query, #key])));
                 let (rotation, query) = (self.rotation(rotation), self.at(*query));
-                let sizes = [inputs, shape.heads, shape.kv_heads, shape.head_dim];
-                load("Qkv", &sizes, quote!(#input, #matrices, #norms, #rotation, #query))
+                let (shape, stores) = (block.stores[keys.0], [*keys, *values].map(store));
+                let arguments =
+                    quote!(#input, #matrices, #norms, #rotation, #query, [#(#stores),*]);
+                load("Qkv", &[inputs, *heads, shape.heads, shape.dim], arguments)
             }
         }
     }
+}
+
+fn name(vector: &Option<Vector>) -> TokenStream {
+    option(vector.as_ref().map(|vector| &vector.name))
 }
 
 /// The name and format of `kv_up`, and the rows that it has for each head.

@@ -4,18 +4,28 @@
 use std::f32::consts::LOG2_E;
 
 use plimsoll_cuda_program::Argument::{self, Scratch};
-use plimsoll_cuda_program::meaning::{Attention, Meaning};
-use plimsoll_cuda_program::{Count, Extent, Format, wire};
+use plimsoll_cuda_program::{Count, Element, Extent, Values, wire};
+use plimsoll_ir::{self as ir, Block};
 
 use super::builder::{ALWAYS, Builder, Call, at};
 use super::kernel::{File, Instance, shape};
-use crate::graph::{Heads, LatentHeads, ValueId};
 
 /// Decode blocks loop over their work. This many fill an H100 several times over.
 const DECODE_BLOCKS: u64 = 2048;
 
 /// The widest part of a value for which a prefill warp has the registers.
 const WIDEST_SLICE: u64 = 128;
+
+/// A key starts at `kv_head * key_dim` of a cache row, and its value at
+/// `value_start + kv_head * value_dim`.
+struct Attention {
+    heads: u64,
+    kv_heads: u64,
+    key_dim: u64,
+    value_dim: u64,
+    value_start: u64,
+    selection: Option<Values>,
+}
 
 /// A block is `row_warps` × `slices` warps. Each has 16 (row, head) pairs and a slice of the value.
 #[derive(Clone, Copy)]
@@ -37,53 +47,12 @@ impl Geometry {
 }
 
 impl Builder<'_> {
-    pub(super) fn grouped(
-        &mut self,
-        shape: &Heads,
-        scale: f32,
-        query: ValueId,
-        out: ValueId,
-    ) -> Meaning {
-        self.attention(Attention {
-            heads: shape.heads,
-            kv_heads: shape.kv_heads,
-            key_dim: shape.head_dim,
-            value_dim: shape.head_dim,
-            value_start: shape.kv_heads * shape.head_dim,
-            scale,
-            query: self.value(query),
-            selection: None,
-            out: self.value(out),
-        })
-    }
-
-    pub(super) fn latent(
-        &mut self,
-        shape: &LatentHeads,
-        scale: f32,
-        query: ValueId,
-        selection: Option<ValueId>,
-        out: ValueId,
-    ) -> Meaning {
-        self.attention(Attention {
-            heads: shape.heads,
-            kv_heads: 1,
-            key_dim: shape.kv_rank + shape.rope_dim,
-            value_dim: shape.kv_rank,
-            value_start: 0,
-            scale,
-            query: self.value(query),
-            selection: selection.map(|selection| self.value(selection)),
-            out: self.value(out),
-        })
-    }
-
     /// The blocks of prefill and of decode.
     fn geometries(&self, op: &Attention) -> [Geometry; 2] {
         let fits = |geometry: Geometry| {
             geometry.shared_bytes(op, self.precision.bytes()) <= self.shared_limit()
         };
-        let longest = if self.precision == Format::Bf16 { 64 } else { 32 };
+        let longest = if self.precision == Element::Bf16 { 64 } else { 32 };
         let narrow = |keys| Geometry { keys, row_warps: 1, slices: 2 };
         let keys = [longest, 32].into_iter().find(|&keys| fits(narrow(keys))).unwrap_or(16);
         let possible =
@@ -101,13 +70,23 @@ impl Builder<'_> {
         [wide(warps.div_ceil(warps.div_ceil(widest))), Geometry { slices: finest, ..narrow(keys) }]
     }
 
-    fn attention(&mut self, op: Attention) -> Meaning {
+    pub(super) fn attention(&mut self, block: &Block, given: &ir::Attention) {
+        let keys = block.stores[given.keys.0];
+        let op = Attention {
+            heads: given.heads,
+            kv_heads: keys.heads,
+            key_dim: keys.dim,
+            value_dim: given.value_dim,
+            value_start: block.start_of(given.values),
+            selection: given.selection.map(|selection| self.value(selection)),
+        };
+        let [query, out] = [given.query, given.out].map(|value| at(self.value(value)));
         let group = op.heads / op.kv_heads;
         let top_k = op.selection.map(|selection| selection.width);
         let most_keys = top_k.unwrap_or(u64::MAX).min(self.context);
         let segments = u64::from(wire::segments(most_keys as u32));
         let partials =
-            self.temporary(self.batch * op.heads * segments, op.value_dim + 4, Format::F32);
+            self.temporary(self.batch * op.heads * segments, op.value_dim + 4, Element::F32);
         let [prefill, decode] = self.geometries(&op);
         for (geometry, split) in [(prefill, false), (decode, true)] {
             let block_pairs = 16 * geometry.row_warps;
@@ -117,9 +96,9 @@ impl Builder<'_> {
             let across = [op.kv_heads, (rows * row_pairs).div_ceil(block_pairs)];
             let (label, count, works, blocks) = if split {
                 let most = DECODE_BLOCKS.div_ceil(across[0] * across[1]);
-                ("attention_decode", Count::Splits, self.buffers.splits, Extent::at_most(most))
+                ("attention_decode", Count::Splits, self.paged().splits, Extent::at_most(most))
             } else {
-                ("attention_prefill", Count::Tiles, self.buffers.tiles, Extent::every(1))
+                ("attention_prefill", Count::Tiles, self.paged().tiles, Extent::every(1))
             };
             let shape = shape![
                 GROUP = group,
@@ -129,7 +108,7 @@ impl Builder<'_> {
                 VALUE_START = op.value_start,
                 ROW_WIDTH = self.row_width(),
                 TOP_K = top_k.unwrap_or(0),
-                SCALE = op.scale * LOG2_E,
+                SCALE = given.scale * LOG2_E,
                 SPLIT = split,
                 SEGMENTS = segments,
                 KEYS = geometry.keys,
@@ -145,10 +124,9 @@ impl Builder<'_> {
             let mut arguments =
                 vec![self.count(count), Scratch(works), Scratch(self.buffers.pages)];
             arguments.extend(self.cache());
-            arguments.extend([at(op.query), op.selection.map_or(Argument::Number(0), at)]);
-            arguments.extend([at(op.out), at(partials), Scratch(self.buffers.tickets)]);
+            arguments.extend([query, op.selection.map_or(Argument::Number(0), at)]);
+            arguments.extend([out, at(partials), Scratch(self.buffers.tickets)]);
             self.launch(label, instance, Call { count, when: ALWAYS, blocks, across, arguments });
         }
-        Meaning::Attention(op)
     }
 }

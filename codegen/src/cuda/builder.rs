@@ -2,17 +2,19 @@
 
 use std::ops::RangeInclusive;
 
-use plimsoll_cuda_program::meaning::{self, Meaning};
-use plimsoll_cuda_program::wire::{self, Buffers};
+use plimsoll_capacity::Tokens;
+use plimsoll_cuda_program::wire::{Buffers, Paged};
 use plimsoll_cuda_program::{
-    ALIGNMENT, Address, Argument, Count, Extent, Format, Kernel, Launch, Op, Order, Program,
-    Section, Stage, Tensor, Values, Vector, Weight,
+    Address, Argument, Count, Element, Extent, Kernel, Launch, Op, Order, Program, Section, Stage,
+    Tensor, Values, Vector, Weight,
 };
-use plimsoll_dsl::model::Pairing;
-use plimsoll_dsl::plan::{Precision, Processor, Target};
+use plimsoll_dsl::plan::{Processor, Target};
+use plimsoll_ir::{self as ir, Graph, Layout, Rotation, ValueId, View};
 
+use super::experts::Grouping;
 use super::kernel::Instance;
-use crate::graph::{self, Element, Graph, Layout, Rotation, ValueId, View, balanced_stages};
+use super::records::{buffers, take};
+use super::stages::balanced_stages;
 
 /// Every size of step.
 pub(super) const ALWAYS: RangeInclusive<u32> = 1..=u32::MAX;
@@ -45,13 +47,13 @@ impl Call {
 pub(super) struct Builder<'a> {
     pub graph: &'a Graph,
     pub arch: u32,
-    pub precision: Format,
+    pub precision: Element,
     pub context: u64,
     pub chunk: u64,
     pub batch: u64,
     pub buffers: Buffers,
-    /// Each distinct rotation, and its table of angles.
-    pub angles: Vec<(Rotation, Values)>,
+    /// The graph's tables of angles.
+    pub angles: Vec<Values>,
     /// The rows of each expert, from a layer's routing to its last expert op.
     pub grouping: u64,
     layout: Layout,
@@ -67,22 +69,25 @@ pub(super) struct Builder<'a> {
 /// Compiles `graph` as far as can be done without NVRTC.
 pub(super) fn build(graph: &Graph, target: &Target) -> Built {
     let mut builder = Builder::new(graph, target);
-    let [scrub, transfer] = builder.page_kernels();
+    let [scrub, discard, transfer] = builder.page_kernels();
     let shares_table = graph.head == graph.embedding && target.devices == 1;
     let table = builder.prelude(shares_table);
     let prelude = builder.end_section();
     builder.embed(table.clone());
     let embed = builder.end_section();
     let blocks: Vec<Section> = graph.blocks.iter().map(|block| builder.block(block)).collect();
-    builder.head(table);
+    let logits = builder.head(table);
     let head = builder.end_section();
 
-    // The pool's size is not known here, so a layer's cache weighs as one full window.
-    let cost = |block: &Section| block.weight_bytes + builder.context * block.row_bytes;
+    // The pool's size is not known here, so a layer's cache weighs as what one full window keeps.
+    let groups = graph.groups();
+    let kept =
+        |group: usize| groups[group].most_pages(Tokens(builder.context), Tokens(1), Tokens(1));
+    let cost = |block: &Section| block.weight_bytes + kept(block.group).0 * block.row_bytes;
     let costs: Vec<u64> = graph.layers.iter().map(|&block| cost(&blocks[block])).collect();
     let stages =
         balanced_stages(&costs, embed.weight_bytes, head.weight_bytes, target.devices as usize);
-    let carried = [graph.residual].into_iter().chain(graph.selection);
+    let values = builder.layout.values().map(|id| (id, builder.value(id))).collect();
     let program = Program {
         arch: builder.arch,
         device_name: target.device_name.clone(),
@@ -93,7 +98,9 @@ pub(super) fn build(graph: &Graph, target: &Target) -> Built {
         chunk: builder.chunk as u32,
         batch: target.batch,
         scrub,
+        discard,
         transfer,
+        groups,
         prelude,
         embed,
         blocks,
@@ -101,57 +108,12 @@ pub(super) fn build(graph: &Graph, target: &Target) -> Built {
         head,
         stages: stages.into_iter().map(|layers| Stage { layers }).collect(),
         buffers: builder.buffers,
-        carried: carried.map(|id| builder.value(id)).collect(),
+        values,
+        carried: graph.carried().collect(),
+        logits,
         kernels: builder.kernels,
     };
     Built { program, instances: builder.instances }
-}
-
-/// Takes `bytes` from `top`.
-fn take(top: &mut u64, bytes: u64) -> u64 {
-    let start = *top;
-    *top += bytes.next_multiple_of(ALIGNMENT);
-    start
-}
-
-fn buffers(graph: &Graph, target: &Target, context: u64) -> Buffers {
-    let (batch, chunk, vocab) = (u64::from(target.batch), target.chunk.0, graph.head.rows);
-    let heads = graph.blocks.iter().flat_map(|block| &block.ops).filter_map(|op| match op {
-        graph::Op::Attention { shape, .. } => Some(shape.heads),
-        graph::Op::LatentAttention { shape, .. } => Some(shape.heads),
-        _ => None,
-    });
-    let mut top = 0;
-    let mut records = |count: u64, words: usize| take(&mut top, count * words as u64 * 4);
-    Buffers {
-        tickets: records(batch * heads.max().unwrap_or(0), 1),
-        slots: records(wire::slots(target.batch) as u64, 1),
-        results: records(batch, wire::RESULT_WORDS),
-        bad: records(batch, 1),
-        counts: records(1, Count::KINDS + 1),
-        spans: records(batch, wire::SPAN_WORDS),
-        samples: records(batch, wire::SAMPLE_WORDS),
-        rows: records(chunk, wire::ROW_WORDS),
-        tiles: records(batch + chunk / u64::from(wire::TILE_ROWS), wire::WORK_WORDS),
-        splits: records(batch * u64::from(wire::segments(context as u32)), wire::WORK_WORDS),
-        pages: records(batch * context.div_ceil(target.page.0), wire::PAGE_WORDS),
-        adjustments: records(wire::adjustments(vocab as u32) as u64, wire::ADJUSTMENT_WORDS),
-        masks: records(batch * vocab.div_ceil(32), 1),
-        end: records(0, 0),
-    }
-}
-
-fn same_angles(one: &Rotation, other: &Rotation) -> bool {
-    one.frequencies == other.frequencies && one.amplitude == other.amplitude
-}
-
-/// The self-test's form of `rotation`.
-pub(super) fn rope(rotation: &Rotation) -> meaning::Rope {
-    meaning::Rope {
-        frequencies: rotation.frequencies.clone(),
-        amplitude: rotation.amplitude,
-        neighbours: rotation.pairing == Pairing::Neighbours,
-    }
 }
 
 impl<'a> Builder<'a> {
@@ -161,31 +123,15 @@ impl<'a> Builder<'a> {
         let (buffers, chunk) = (buffers(graph, target, context), target.chunk.0);
         let layout = Layout::new(graph, chunk);
         let mut top = buffers.end + layout.bytes;
-        let mut angles: Vec<(Rotation, Values)> = Vec::new();
-        let mut grouping_bytes = 0;
-        for op in graph.blocks.iter().flat_map(|block| &block.ops) {
-            let rotation = match op {
-                graph::Op::Linear(graph::Linear {
-                    epilogue: graph::Epilogue::Qkv(qkv), ..
-                }) => &qkv.rotation,
-                graph::Op::LatentStore { rotation, .. }
-                | graph::Op::IndexStore { rotation, .. }
-                | graph::Op::Select { rotation, .. }
-                | graph::Op::Absorb { rotation, .. } => rotation,
-                graph::Op::Route { experts, .. } => {
-                    let bytes = super::experts::Grouping::new(experts, chunk, 0).end;
-                    grouping_bytes = grouping_bytes.max(bytes);
-                    continue;
-                }
-                _ => continue,
-            };
-            if !angles.iter().any(|(known, _)| same_angles(known, rotation)) {
-                let width = 2 * rotation.frequencies.len() as u64;
-                let offset = take(&mut top, chunk * width * 4);
-                let table = Values { offset, width, stride: width, format: Format::F32 };
-                angles.push((rotation.clone(), table));
-            }
-        }
+        let table = |rotation: &Rotation| {
+            let width = 2 * rotation.frequencies.len() as u64;
+            let offset = take(&mut top, chunk * width * 4);
+            Values { offset, width, stride: width, format: Element::F32 }
+        };
+        let angles = graph.angle_tables().into_iter().map(table).collect();
+        let experts = graph.ops().filter_map(|(_, op)| op.uses().experts);
+        let grouping_bytes =
+            experts.map(|experts| Grouping::new(experts, chunk, 0).end).fold(0, u64::max);
         let grouping = take(&mut top, grouping_bytes);
         Builder {
             graph,
@@ -193,10 +139,7 @@ impl<'a> Builder<'a> {
                 Processor::Cuda { arch } => arch,
                 Processor::Cpu => 80,
             },
-            precision: match graph.precision {
-                Precision::Bf16 => Format::Bf16,
-                Precision::F32 => Format::F32,
-            },
+            precision: graph.precision.element(),
             context,
             chunk,
             batch: target.batch.into(),
@@ -213,51 +156,30 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn block(&mut self, block: &graph::Block) -> Section {
-        self.section.row_bytes = (block.cache_width + block.index_width) * self.precision.bytes();
+    fn block(&mut self, block: &ir::Block) -> Section {
+        (self.section.row_bytes, self.section.group) =
+            (block.row_bytes(), self.graph.group_of(block));
         for op in &block.ops {
-            let meaning = self.op(block, op);
-            self.end_op(meaning);
+            match op {
+                ir::Op::Linear(op) => self.linear(block, op),
+                ir::Op::Map(op) => self.map(op),
+                ir::Op::Write(op) => self.write(block, op),
+                ir::Op::Attention(op) => self.attention(block, op),
+                ir::Op::Select(op) => self.select(block, op),
+                ir::Op::Absorb(op) => self.absorb(op),
+                ir::Op::Expand(op) => self.expand(op),
+                ir::Op::Route(op) => self.route(op),
+                ir::Op::ExpertsUp(op) => self.experts_up(op),
+                ir::Op::ExpertsDown(op) => self.experts_down(op),
+            }
+            self.end_op();
         }
         self.end_section()
     }
 
-    fn op(&mut self, block: &graph::Block, op: &graph::Op) -> Meaning {
-        use graph::Op::*;
-        match op {
-            Linear(linear) => self.linear(linear),
-            Attention { shape, scale, query, out } => self.grouped(shape, *scale, *query, *out),
-            Route { experts, logits, bias, choices, weights } => {
-                self.route(experts, *logits, bias.as_ref(), *choices, *weights)
-            }
-            ExpertsUp { experts, input, choices, gate, up, out } => {
-                self.experts_up(experts, input, *choices, [gate, up], *out)
-            }
-            ExpertsDown { experts, input, choices, weights, down, parts } => {
-                self.experts_down(experts, *input, [*choices, *weights], down, *parts)
-            }
-            LatentStore { shape, input, norm, rotation } => {
-                self.latent_store(shape, *input, norm, rotation)
-            }
-            IndexStore { key, norm, bias, rotation } => {
-                self.index_store(*key, norm, bias, rotation, block.cache_width)
-            }
-            Select { query, weights, rotation, out, .. } => {
-                self.select(*query, *weights, rotation, block.cache_width, *out)
-            }
-            Absorb { shape, query, kv_up, rotation, out } => {
-                self.absorb(shape, *query, kv_up, rotation, *out)
-            }
-            LatentAttention { shape, scale, query, selection, out } => {
-                self.latent(shape, *scale, *query, *selection, *out)
-            }
-            Expand { shape, input, kv_up, out } => self.expand(shape, *input, kv_up, *out),
-        }
-    }
-
     /// Makes an op of the launches since the last one, and frees its temporaries.
-    pub fn end_op(&mut self, meaning: Meaning) {
-        self.section.ops.push(Op { launches: std::mem::take(&mut self.launches), meaning });
+    pub fn end_op(&mut self) {
+        self.section.ops.push(Op { launches: std::mem::take(&mut self.launches) });
         self.section.scratch_bytes = self.section.scratch_bytes.max(self.top);
         self.top = self.temporaries;
     }
@@ -308,7 +230,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Scratch that lasts until the running op ends.
-    pub fn temporary(&mut self, rows: u64, width: u64, format: Format) -> Values {
+    pub fn temporary(&mut self, rows: u64, width: u64, format: Element) -> Values {
         let offset = take(&mut self.top, rows * width * format.bytes());
         Values { offset, width, stride: width, format }
     }
@@ -319,33 +241,26 @@ impl<'a> Builder<'a> {
     }
 
     pub fn value(&self, id: ValueId) -> Values {
-        self.view(View { value: id, offset: 0, width: self.graph.values[id.0].width })
+        self.view(self.graph.whole(id))
     }
 
     pub fn view(&self, view: View) -> Values {
         let value = &self.graph.values[view.value.0];
-        let format = match value.element {
-            Element::Precision => self.precision,
-            Element::F32 => Format::F32,
-            Element::U32 => Format::U32,
-        };
+        let format = value.element;
         let start = self.buffers.end + self.layout.offset(view.value);
         let offset = start + view.offset * format.bytes();
         Values { offset, width: view.width, stride: value.width, format }
     }
 
     /// Loads `parts`, end to end.
-    pub fn vectors(&mut self, parts: &[&graph::Vector], order: Order) -> Vector {
-        let tensor = |part: &&graph::Vector| Tensor {
-            name: part.name.clone(),
-            rows: part.length,
-            columns: 1,
-        };
+    pub fn vectors(&mut self, parts: &[&ir::Vector], order: Order) -> Vector {
+        let tensor =
+            |part: &&ir::Vector| Tensor { name: part.name.clone(), rows: part.length, columns: 1 };
         let parts = parts.iter().map(tensor).collect();
         let mut vector = Vector { address: Address::Own(0), parts, order };
         let mut loaded = self.section.weights.iter().filter_map(|weight| match weight {
             Weight::Vector(known) => Some(known),
-            _ => None,
+            Weight::Matrix(_) | Weight::Constant(..) => None,
         });
         if let Some(known) =
             loaded.find(|known| known.parts == vector.parts && known.order == order)
@@ -357,12 +272,8 @@ impl<'a> Builder<'a> {
         vector
     }
 
-    pub fn vector(&mut self, vector: &graph::Vector) -> Address {
+    pub fn vector(&mut self, vector: &ir::Vector) -> Address {
         self.vectors(&[vector], Order::Plain).address
-    }
-
-    pub fn norm(&mut self, norm: &graph::Norm) -> meaning::Norm {
-        meaning::Norm { gain: self.vector(&norm.gain), eps: norm.eps }
     }
 
     /// The address of one of the step's counts.
@@ -372,13 +283,18 @@ impl<'a> Builder<'a> {
 
     /// The address of the rows' cosines and sines.
     pub fn angles_of(&self, rotation: &Rotation) -> Argument {
-        let known = self.angles.iter().find(|(known, _)| same_angles(known, rotation));
-        at(known.expect("every op's rotation has a table").1)
+        at(self.angles[self.graph.table_of(rotation)])
+    }
+
+    /// The step's records for the running layer's group; outside layers, the first group's.
+    pub fn paged(&self) -> Paged {
+        self.buffers.groups[self.section.group]
     }
 
     /// The fields of a `Cache`.
     pub fn cache(&self) -> [Argument; 4] {
-        [Argument::Rows, Argument::Stamps, Argument::Layers, Argument::Scratch(self.buffers.bad)]
+        let (group, bad) = (self.section.group, Argument::Scratch(self.buffers.bad));
+        [Argument::Rows, Argument::Stamps(group), Argument::Layers(group), bad]
     }
 
     /// The elements in a row of the running layer's cache.

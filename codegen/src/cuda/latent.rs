@@ -1,15 +1,13 @@
 //! What surrounds latent attention: its cache rows, the absorbed matmuls and the indexer.
 
 use plimsoll_cuda_program::Argument::{self, Scratch};
-use plimsoll_cuda_program::meaning::{self, Input, Meaning, StoreRow};
-use plimsoll_cuda_program::{Count, Cut, Extent, Format, Matrix, Order, Values};
-use plimsoll_dsl::model::Pairing;
+use plimsoll_cuda_program::{Count, Cut, Element, Extent, Matrix, Order, Values};
+use plimsoll_ir::{Absorb, Block, Expand, LatentHeads, Pairing, Rotation, Select, Write};
 
-use super::builder::{Builder, Call, at, optional, rope};
+use super::builder::{Builder, Call, at, optional};
 use super::ends::ranking_threads;
 use super::kernel::{File, Instance, shape};
-use super::matmul::{Operand, Product};
-use crate::graph::{self, LatentHeads, Rotation, ValueId, View};
+use super::matmul::{Input, Operand, Product};
 
 /// The indexer scores as many rows at a time as have room here for a full window each.
 const SCORE_BYTES: u64 = 512 << 20;
@@ -26,56 +24,29 @@ fn turning(rotation: &Rotation, first: u64) -> String {
 }
 
 impl Builder<'_> {
-    pub(super) fn latent_store(
-        &mut self,
-        shape: &LatentHeads,
-        input: View,
-        norm: &graph::Norm,
-        rotation: &Rotation,
-    ) -> Meaning {
-        let (input, norm, rank) = (self.view(input), self.norm(norm), shape.kv_rank);
-        let rope = rope(rotation);
-        let store =
-            StoreRow { input, normed: rank, norm, bias: None, turned: rank, rope, start: 0 };
-        self.store_row("store_latent", store, rotation)
-    }
-
-    pub(super) fn index_store(
-        &mut self,
-        key: View,
-        norm: &graph::Norm,
-        bias: &graph::Vector,
-        rotation: &Rotation,
-        start: u64,
-    ) -> Meaning {
-        let (input, norm, bias) = (self.view(key), self.norm(norm), Some(self.vector(bias)));
-        let rope = rope(rotation);
-        let store = StoreRow { input, normed: key.width, norm, bias, turned: 0, rope, start };
-        self.store_row("store_index_key", store, rotation)
-    }
-
-    fn store_row(&mut self, label: &str, store: StoreRow, rotation: &Rotation) -> Meaning {
+    pub(super) fn write(&mut self, block: &Block, op: &Write) {
+        let (input, norm) = (self.view(op.input), self.norm(&op.norm));
+        let bias = op.bias.as_ref().map(|bias| self.vector(bias));
         let shape = shape![
-            WIDTH = store.input.width,
-            IN_STRIDE = store.input.stride,
-            NORMED = store.normed,
-            CENTRED = store.bias.is_some(),
-            EPS = store.norm.eps,
-            START = store.start,
+            WIDTH = input.width,
+            IN_STRIDE = input.stride,
+            NORMED = op.norm.gain.length,
+            CENTRED = bias.is_some(),
+            EPS = norm.eps,
+            START = block.start_of(op.store),
             ROW_WIDTH = self.row_width(),
-        ] + &turning(rotation, store.turned);
+        ] + &turning(&op.rotation, op.turned);
         let mut arguments = vec![
             self.count(Count::Rows),
-            Scratch(self.buffers.rows),
-            self.angles_of(rotation),
-            at(store.input),
-            Argument::Weight(store.norm.gain),
-            optional(store.bias),
+            Scratch(self.paged().rows),
+            self.angles_of(&op.rotation),
+            at(input),
+            Argument::Weight(norm.gain),
+            optional(bias),
         ];
         arguments.extend(self.cache());
         let instance = Instance::new(File::Latent, "StoreRow", 128, shape);
-        self.launch(label, instance, Call::rows(4, arguments));
-        Meaning::StoreRow(store)
+        self.launch("store_row", instance, Call::rows(4, arguments));
     }
 
     /// Rounds each head of `query` to the precision. Its values before `turned` go to `plain`; the
@@ -109,45 +80,27 @@ impl Builder<'_> {
 
     pub(super) fn absorb(
         &mut self,
-        shape: &LatentHeads,
-        query: View,
-        kv_up: &graph::Matrix,
-        rotation: &Rotation,
-        out: ValueId,
-    ) -> Meaning {
-        let LatentHeads { heads, kv_rank, nope_dim, value_dim, .. } = *shape;
+        &Absorb { shape, query, ref kv_up, ref rotation, out }: &Absorb,
+    ) {
+        let LatentHeads { heads, kv_rank, nope_dim, value_dim, .. } = shape;
         let cut = Cut::Transposed { period: nope_dim + value_dim };
         let matrix = self.matrix(&[kv_up], [heads, kv_rank, nope_dim], cut, Order::Plain);
         let (input, out) = (self.view(query), self.value(out));
         let plain = self.temporary(self.chunk, heads * nope_dim, self.precision);
         self.turn_query(input, heads, (rotation, nope_dim), at(plain), out);
         self.per_head("absorb", plain, &matrix, out);
-        Meaning::PerHead { input, matrix, rope: Some(rope(rotation)), out }
     }
 
-    pub(super) fn expand(
-        &mut self,
-        shape: &LatentHeads,
-        input: ValueId,
-        kv_up: &graph::Matrix,
-        out: ValueId,
-    ) -> Meaning {
-        let LatentHeads { heads, kv_rank, nope_dim, value_dim, .. } = *shape;
+    pub(super) fn expand(&mut self, &Expand { shape, input, ref kv_up, out }: &Expand) {
+        let LatentHeads { heads, kv_rank, nope_dim, value_dim, .. } = shape;
         let cut = Cut::Rows { first: nope_dim, period: nope_dim + value_dim };
         let matrix = self.matrix(&[kv_up], [heads, value_dim, kv_rank], cut, Order::Plain);
         let (input, out) = (self.value(input), self.value(out));
         self.per_head("expand", input, &matrix, out);
-        Meaning::PerHead { input, matrix, rope: None, out }
     }
 
-    pub(super) fn select(
-        &mut self,
-        query: View,
-        weights: View,
-        rotation: &Rotation,
-        key_start: u64,
-        out: ValueId,
-    ) -> Meaning {
+    pub(super) fn select(&mut self, block: &Block, op: &Select) {
+        let Select { query, weights, ref rotation, keys, out } = *op;
         let (query, weights, out) = (self.view(query), self.view(weights), self.value(out));
         let heads = weights.width;
         let turned = self.temporary(self.chunk, query.width, self.precision);
@@ -155,13 +108,13 @@ impl Builder<'_> {
 
         let stride = self.context.next_multiple_of(8);
         let pass = (SCORE_BYTES / (4 * stride)).clamp(1, self.chunk);
-        let scores = self.temporary(pass, stride, Format::F32);
+        let scores = self.temporary(pass, stride, Element::F32);
         let sizes = shape![TOP_K = out.width, STRIDE = stride];
         let scoring = shape![
             HEADS = heads,
             HEAD_DIM = query.width / heads,
             WEIGHT_STRIDE = weights.stride,
-            KEY_START = key_start,
+            KEY_START = block.start_of(keys),
             ROW_WIDTH = self.row_width(),
             BLOCK_KEYS = BLOCK_KEYS,
         ];
@@ -174,9 +127,9 @@ impl Builder<'_> {
                 let across = [key_blocks.min(self.context.div_ceil(BLOCK_KEYS)), 1];
                 Call { count: Count::Rows, when, blocks, across, arguments }
             };
-            let (count, rows) = (self.count(Count::Rows), Scratch(self.buffers.rows));
+            let (count, rows) = (self.count(Count::Rows), Scratch(self.paged().rows));
             let common = [count, Argument::Number(first), rows, at(scores)];
-            let tables = [Scratch(self.buffers.spans), Scratch(self.buffers.pages)];
+            let tables = [Scratch(self.paged().spans), Scratch(self.buffers.pages)];
             let scored = [&common[..], &tables, &self.cache(), &[at(turned), at(weights)]].concat();
             // A few rows spread their keys over the whole device; many rows fill it anyway.
             let few = call(skip + 1..=skip + 8, 256, scored.clone());
@@ -186,6 +139,5 @@ impl Builder<'_> {
             self.launch("score_keys", score.clone(), many);
             self.launch("keep_best_keys", keep.clone(), kept);
         }
-        Meaning::Select(meaning::Select { query, weights, rope: rope(rotation), key_start, out })
     }
 }

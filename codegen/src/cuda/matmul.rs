@@ -3,14 +3,13 @@
 
 use std::ops::RangeInclusive;
 
-use plimsoll_cuda_program::meaning::Input;
 use plimsoll_cuda_program::{
-    Address, Argument, Count, Cut, Extent, Format, Matrix, Order, STRIP, Tensor, Values, Weight,
+    Address, Argument, Count, Cut, Element, Extent, Matrix, Order, STRIP, Tensor, Values, Weight,
 };
+use plimsoll_ir::{self as ir, Precision};
 
 use super::builder::{Builder, Call, at, optional};
 use super::kernel::{File, Instance, shape};
-use crate::graph::{self, Storage};
 
 /// Warps that keep about 6 MB of weights in flight, twice what an H100's memory needs to stay busy.
 const BUSY_WARPS: u64 = 768;
@@ -37,6 +36,20 @@ impl Tiling {
     }
 }
 
+/// An RMS norm whose gain is loaded.
+#[derive(Clone, Copy)]
+pub(super) struct Norm {
+    pub gain: Address,
+    pub eps: f32,
+}
+
+/// A matmul's left side.
+#[derive(Clone, Copy)]
+pub(super) struct Input {
+    pub values: Values,
+    pub norm: Option<Norm>,
+}
+
 /// One side of a matmul: a template of `matmul_operands.cu` or `qkv.cu`, its constants and fields.
 #[derive(Clone)]
 pub(super) struct Operand {
@@ -49,6 +62,12 @@ impl Operand {
     /// An epilogue that puts each item's results `stride` elements after the last one's.
     pub fn writing(template: &'static str, out: Values, stride: u64) -> Operand {
         Operand { template, shape: shape![OUT_STRIDE = stride], fields: vec![at(out)] }
+    }
+
+    /// The same, of the first half of a matrix's outputs gating the second.
+    pub fn gating(activation: ir::Activation, out: Values, stride: u64) -> Operand {
+        let plain = Operand::writing("Gate", out, stride);
+        Operand { shape: plain.shape + &shape![ACTIVATION = activation], ..plain }
     }
 }
 
@@ -84,21 +103,30 @@ impl Product<'_> {
 }
 
 impl Builder<'_> {
+    pub(super) fn norm(&mut self, norm: &ir::Norm) -> Norm {
+        Norm { gain: self.vector(&norm.gain), eps: norm.eps }
+    }
+
+    pub(super) fn input(&mut self, input: &ir::Input) -> Input {
+        let norm = input.norm.as_ref().map(|norm| self.norm(norm));
+        Input { values: self.view(input.view), norm }
+    }
+
     /// Loads `count` matrices, each made of `parts` one below the other.
-    pub(super) fn stacked(&mut self, parts: &[&graph::Matrix], count: u64, order: Order) -> Matrix {
+    pub(super) fn stacked(&mut self, parts: &[&ir::Matrix], count: u64, order: Order) -> Matrix {
         let shape = [count, parts.iter().map(|part| part.rows).sum(), parts[0].columns];
         self.matrix(parts, shape, Cut::Stacked, order)
     }
 
     pub(super) fn matrix(
         &mut self,
-        parts: &[&graph::Matrix],
+        parts: &[&ir::Matrix],
         [count, rows, columns]: [u64; 3],
         cut: Cut,
         order: Order,
     ) -> Matrix {
-        let format = if parts[0].storage == Storage::Fp8 { Format::Fp8 } else { self.precision };
-        let tensor = |part: &&graph::Matrix| Tensor {
+        let format = parts[0].encoding.element;
+        let tensor = |part: &&ir::Matrix| Tensor {
             name: part.name.clone(),
             rows: part.rows,
             columns: part.columns,
@@ -119,13 +147,15 @@ impl Builder<'_> {
         tile: u64,
     ) -> Vec<(Tiling, RangeInclusive<u32>)> {
         let (few, some) = (few as u32, some.max(few) as u32);
-        match self.precision {
-            Format::Bf16 => vec![
+        match self.graph.precision {
+            Precision::Bf16 => vec![
                 (Tiling::Stream(8), 1..=few),
                 (Tiling::Stream(32), few + 1..=some),
                 (Tiling::Tiled(tile), some + 1..=u32::MAX),
             ],
-            _ => vec![(Tiling::Stream(8), 1..=few), (Tiling::Stream(16), few + 1..=u32::MAX)],
+            Precision::F32 => {
+                vec![(Tiling::Stream(8), 1..=few), (Tiling::Stream(16), few + 1..=u32::MAX)]
+            }
         }
     }
 
@@ -207,7 +237,7 @@ impl Builder<'_> {
             STRIPS = matrix.strips(),
             COLUMNS = matrix.columns,
             MATRIX_BYTES = matrix.bytes_each(),
-            FP8 = matrix.format == Format::Fp8,
+            FP8 = matrix.format == Element::E4m3,
             SCALE_COLUMNS = matrix.scale_columns(),
             BIAS = product.bias.is_some(),
             SEGMENT_CHUNKS = segment,
@@ -242,10 +272,10 @@ impl Builder<'_> {
         let strips = 4u64.div_ceil(segments);
         let warps = strips * segments;
         // A warp keeps 8 KiB in flight, where its registers allow.
-        let depth = match (self.precision, rows) {
-            (Format::Bf16, 8) => 8192 / product.chunk_bytes(),
-            (Format::Bf16, _) => 4,
-            _ => 1,
+        let depth = match (self.graph.precision, rows) {
+            (Precision::Bf16, 8) => 8192 / product.chunk_bytes(),
+            (Precision::Bf16, _) => 4,
+            (Precision::F32, _) => 1,
         };
         let sums = if segments > 1 { warps * STRIP * rows * 4 } else { 0 };
         let shape = shape![DEPTH = depth.min(segment)];

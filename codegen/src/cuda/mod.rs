@@ -11,18 +11,22 @@ mod experts;
 mod kernel;
 mod latent;
 mod linear;
+mod map;
 mod matmul;
 mod nvrtc;
+mod records;
+mod stages;
 
 use builder::{Built, build};
 use plimsoll_capacity::Bytes;
 use plimsoll_cuda_program::Program;
 use plimsoll_dsl::model::Model;
 use plimsoll_dsl::plan::{Footprint, Target, WeightFormat};
+use plimsoll_ir::Graph;
 use proc_macro2::{Literal, TokenStream};
 use quote::quote;
 
-use crate::graph::Graph;
+use crate::graph::fused;
 
 /// The most blocks along a grid's y or z.
 const GRID_LIMIT: u32 = 65_535;
@@ -40,8 +44,13 @@ pub fn footprints(graph: &Graph, target: &Target) -> Vec<Footprint> {
     let footprint = |(index, stage): (usize, &plimsoll_cuda_program::Stage)| Footprint {
         layers: stage.layers.start as u32..stage.layers.end as u32,
         weights: Bytes(program.weight_bytes(index)),
-        kv_per_token: Bytes(program.token_bytes(index)),
-        page_bytes: Bytes(program.page_bytes(index)),
+        kv_per_token: Bytes(program.token_bytes(index, 0)),
+        pages: program
+            .groups
+            .iter()
+            .copied()
+            .zip((0..).map(|at| Bytes(program.page_bytes(index, at))))
+            .collect(),
         scratch: Bytes(program.scratch_bytes(index)),
     };
     program.stages.iter().enumerate().map(footprint).collect()
@@ -49,7 +58,7 @@ pub fn footprints(graph: &Graph, target: &Target) -> Vec<Footprint> {
 
 /// All of a worker's kernels, as one CUDA C++ file.
 pub fn source(model: &Model, target: &Target) -> String {
-    let Built { program, instances } = build(&Graph::new(model, target), target);
+    let Built { program, instances } = build(&fused(model, target), target);
     let names = program.kernels.iter().map(|kernel| kernel.name.as_str());
     kernel::unit(&program, &names.zip(&instances).collect::<Vec<_>>())
 }

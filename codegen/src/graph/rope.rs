@@ -3,19 +3,16 @@
 use std::f64::consts::TAU;
 
 use plimsoll_dsl::model::{Rope, Scaling};
+use plimsoll_ir::Rotation;
 
-use super::Rotation;
-
-impl Rotation {
-    /// The rotation that `rope` gives `width` values.
-    pub(super) fn new(rope: &Rope, width: u32) -> Rotation {
-        let frequencies = (0..width / 2).map(|pair| frequency(rope, pair, width)).collect();
-        let amplitude = match rope.scaling {
-            Scaling::Yarn { amplitude, .. } => amplitude as f32,
-            Scaling::None | Scaling::Llama3 { .. } => 1.0,
-        };
-        Rotation { frequencies, amplitude, pairing: rope.pairing }
-    }
+/// The rotation that `rope` gives `width` values.
+pub(super) fn rotation(rope: &Rope, width: u32) -> Rotation {
+    let frequencies = (0..width / 2).map(|pair| frequency(rope, pair, width)).collect();
+    let amplitude = match rope.scaling {
+        Scaling::Yarn { amplitude, .. } => amplitude as f32,
+        Scaling::None | Scaling::Llama3 { .. } => 1.0,
+    };
+    Rotation { frequencies, amplitude, pairing: rope.pairing }
 }
 
 fn frequency(rope: &Rope, pair: u32, width: u32) -> f32 {

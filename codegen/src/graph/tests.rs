@@ -1,8 +1,12 @@
 use std::path::Path;
 
+use plimsoll_checkpoint::Weights;
 use plimsoll_dsl::plan::Plan;
+use plimsoll_ir::plain::Evaluator;
+use plimsoll_ir::*;
+use plimsoll_selftest::Tensors;
 
-use super::*;
+use super::{fuse, fused, unfused};
 
 fn plans() -> Vec<Plan> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
@@ -11,7 +15,7 @@ fn plans() -> Vec<Plan> {
 }
 
 fn graph(plan: &Plan) -> Graph {
-    Graph::new(&plan.model, &plan.workers[0].target)
+    fused(&plan.model, &plan.workers[0].target)
 }
 
 fn named(name: &str) -> Graph {
@@ -43,15 +47,14 @@ fn values_that_are_alive_together_never_overlap() {
         let layout = Layout::new(&graph, 17);
         let bytes = |id: ValueId| {
             let value = &graph.values[id.0];
-            layout.offset(id)
-                ..layout.offset(id) + 17 * value.width * graph.element_bytes(value.element)
+            layout.offset(id)..layout.offset(id) + 17 * value.width * value.element.bytes()
         };
         for ops in graph.blocks.iter().map(|block| &block.ops) {
             let used = |ops: &[Op]| ops.iter().flat_map(Op::values).collect::<Vec<_>>();
             for now in 0..ops.len() {
                 let mut alive = used(&ops[..=now]);
                 alive.retain(|id| used(&ops[now..]).contains(id));
-                alive.extend(graph.selection.into_iter().chain([graph.residual]));
+                alive.extend(graph.carried());
                 for (&a, &b) in alive.iter().flat_map(|a| alive.iter().map(move |b| (a, b))) {
                     assert!(
                         a == b || bytes(a).end <= bytes(b).start || bytes(b).end <= bytes(a).start
@@ -76,10 +79,48 @@ fn one_token_of_smollm2_reads_each_weight_once() {
     assert_eq!((work.weight_bytes, work.bytes_per_key), (2 * (134_515_008 - norms), 23_040));
 }
 
+fn logits(graph: &Graph) -> Vec<Vec<f64>> {
+    let logits = Evaluator::new(graph, &Tensors(&Weights::random(3))).pass(&[5, 1, 99]).unwrap();
+    assert!(logits.iter().flatten().all(|logit| logit.is_finite()));
+    logits
+}
+
+/// Fusion leaves out only the rounding of sums to f32.
+fn assert_alike(one: &Graph, other: &Graph, name: &str) {
+    let pairs = logits(one).concat().into_iter().zip(logits(other).concat());
+    let error = pairs.map(|(one, other)| (one - other).abs()).fold(0.0, f64::max);
+    assert!(error < 1e-4, "{name}: {error}");
+}
+
 #[test]
-fn stages_are_balanced_and_never_empty() {
-    assert_eq!(balanced_stages(&[1; 6], 0, 0, 3), [0..2, 2..4, 4..6]);
-    assert_eq!(balanced_stages(&[1; 6], 3, 0, 3), [0..1, 1..5, 5..6]);
-    assert_eq!(balanced_stages(&[1, 1, 90], 0, 9, 3), [0..1, 1..2, 2..3]);
-    assert_eq!(balanced_stages(&[u64::MAX; 2], 1, 1, 2), [0..1, 1..2]);
+fn fusion_changes_no_result() {
+    let is_small = |plan: &&Plan| plan.model.hidden < 500 && plan.name.ends_with("f32");
+    let checked = plans().iter().filter(is_small).fold(0, |count, plan| {
+        assert_alike(&graph(plan), &unfused(&plan.model, &plan.workers[0].target), &plan.name);
+        count + 1
+    });
+    assert!(checked >= 7);
+}
+
+#[test]
+fn what_cannot_be_folded_into_a_matmul_stays_an_op_of_its_own() {
+    let plan = plans().into_iter().find(|plan| plan.name == "llama_f32").unwrap();
+    let mut plain = unfused(&plan.model, &plan.workers[0].target);
+    // A norm after attention's branch, and an up projection that is held unlike its gate.
+    for op in &mut plain.blocks[0].ops {
+        if let Op::Map(Map { function: function @ Function::Copy, input, .. }) = op
+            && plain.values[input.value.0].name == "output"
+        {
+            *function = Function::Normalise(plain.final_norm.clone());
+        } else if let Op::Linear(Linear { parts, .. }) = op
+            && parts[0].matrix.name.contains("up_proj")
+        {
+            parts[0].matrix.encoding = Encoding::FP8;
+        }
+    }
+    let mut folded = plain.clone();
+    folded.blocks[0].ops = fuse::fuse(&plain.blocks[0].ops, &mut folded.values);
+    let names: Vec<_> = folded.blocks[0].ops[2..].iter().map(|op| op.uses().name).collect();
+    assert_eq!(names, ["matmul", "norm", "matmul", "matmul", "gate", "residual matmul"]);
+    assert_alike(&folded, &plain, "llama");
 }

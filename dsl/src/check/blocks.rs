@@ -144,10 +144,11 @@ fn scaling(field: Field) -> Option<Scaling> {
 }
 
 pub(super) fn ffn(field: Field) -> Option<Ffn> {
-    let (name, mut call) = field.call(&["swiglu", "experts"])?;
-    if name == "swiglu" {
+    let gated = Activation::BLOCKS.iter().map(|(name, _)| *name);
+    let (name, mut call) = field.call(&gated.chain(["experts"]).collect::<Vec<_>>())?;
+    if let Some(&(_, activation)) = Activation::BLOCKS.iter().find(|block| block.0 == name) {
         let width = call.first("width", |field| field.width(MAX_WIDTH));
-        return call.finish().and(width).map(|width| Ffn::SwiGlu { width });
+        return call.finish().and(width).map(|width| Ffn::Gated { activation, width });
     }
     let count = call.required("count", |field| field.count(1..=MAX_EXPERTS));
     let active = call.required("active", |field| field.count(1..=MAX_EXPERTS));

@@ -2,7 +2,7 @@
 
 use plimsoll_capacity::*;
 
-use super::sizing::{Ask, Common, Device, PoolSize, Sizer, room};
+use super::sizing::{Ask, Common, Device, PoolSize, Sizer, least, room};
 use crate::devices::{CATALOGUE, Card};
 use crate::diagnostic::Change;
 use crate::plan::Processor;
@@ -51,7 +51,7 @@ impl<'a> Trial<'a> {
     fn nearest_pool(self) -> Option<Trial<'a>> {
         let worker = self.sizer.size(&self.common, &self.ask);
         let (promise, page) = (worker.promise, self.common.page);
-        let most = room(&worker.stages, page).0;
+        let most = room(&worker).0;
         let holds = |pages| {
             Promise { pool: tokens_in(Pages(pages), page), ..promise }
                 .first_violation(&[])
@@ -143,22 +143,6 @@ impl<'a> Trial<'a> {
         }
         changes
     }
-}
-
-/// The least number in `low..=high` that `holds`, given that all larger ones then do.
-fn least(mut low: u64, mut high: u64, holds: impl Fn(u64) -> bool) -> Option<u64> {
-    if low > high || !holds(high) {
-        return None;
-    }
-    while low < high {
-        let middle = low.midpoint(high);
-        if holds(middle) {
-            high = middle;
-        } else {
-            low = middle + 1;
-        }
-    }
-    Some(high)
 }
 
 /// A device as a spec writes it.

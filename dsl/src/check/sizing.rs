@@ -87,34 +87,80 @@ impl Sizer<'_> {
             batch,
         };
         let (memory, reserve) = (ask.device.memory, ask.reserve.unwrap_or(reserve));
-        let stage = |Footprint { layers, weights, kv_per_token, page_bytes, scratch }| Stage {
-            layers,
-            kv_per_token,
-            budget: Budget { memory, weights, page_bytes, scratch, reserve },
-        };
-        let stages: Vec<Stage> =
-            (self.measure)(self.model, &target).into_iter().map(stage).collect();
-        let pool = match ask.pool {
-            PoolSize::Tokens(tokens) => tokens,
-            PoolSize::Windows(count) => tokens_in(pages_for_windows(count, context, page), page),
-            PoolSize::Auto => tokens_in(room(&stages, page), page),
-            PoolSize::Bytes(bytes) => {
-                tokens_in(Pages(bytes.0 / page_bytes(&stages).0.max(1)), page)
-            }
+        let footprints = (self.measure)(self.model, &target);
+        let stage = |Footprint { layers, weights, kv_per_token, pages, scratch }: &Footprint| {
+            let (weights, page_bytes, scratch) = (*weights, pages[0].1, *scratch);
+            let budget = Budget { memory, weights, page_bytes, scratch, reserve };
+            Stage { layers: layers.clone(), kv_per_token: *kv_per_token, budget }
         };
         let positions = Tokens(self.model.positions);
-        let promise = Promise { context, positions, headroom, share, pool, page };
-        Worker { role: ask.role, target, replicas: ask.replicas, promise, stages }
+        let promise = Promise { context, positions, headroom, share, pool: Tokens(0), page };
+        let group = |(index, &(keep, _)): (usize, &(Keep, Bytes))| {
+            let bytes: Vec<Bytes> = footprints.iter().map(|device| device.pages[index].1).collect();
+            Group::new(keep, &promise, target.chunk, batch.into(), &bytes)
+        };
+        let groups = footprints[0].pages.iter().enumerate().map(group).collect();
+        let stages = footprints.iter().map(stage).collect();
+        let empty =
+            Worker { role: ask.role, target, replicas: ask.replicas, promise, stages, groups };
+        let pages = match ask.pool {
+            PoolSize::Tokens(tokens) => return with_pool(&empty, tokens),
+            PoolSize::Windows(count) => pages_for_windows(count, context, page),
+            PoolSize::Auto => room(&empty),
+            PoolSize::Bytes(bytes) => largest(&empty, Pages(u64::MAX), |worker| {
+                let each =
+                    |group: &Group| u128::from(group.pool.0) * u128::from(page_bytes(group).0);
+                worker.groups.iter().map(each).sum::<u128>() <= bytes.0.into()
+            }),
+        };
+        with_pool(&empty, tokens_in(pages, page))
     }
 }
 
-/// The largest pool that every device has room for and whose pages can be numbered.
-pub(super) fn room(stages: &[Stage], page: Tokens) -> Pages {
-    let numbered = Pages(MAX_PAGES.0 - allocated_pages(Pages(0), page).0);
-    stages.iter().map(|stage| stage.budget.largest_pool(page)).fold(numbered, Pages::min)
+/// The same worker with another `kv_pool`, from which every group's pool follows.
+fn with_pool(worker: &Worker, pool: Tokens) -> Worker {
+    let (promise, Target { chunk, batch, .. }) =
+        (Promise { pool, ..worker.promise }, &worker.target);
+    let group =
+        |old: &Group| Group::new(old.keep, &promise, *chunk, (*batch).into(), &old.page_bytes);
+    Worker { promise, groups: worker.groups.iter().map(group).collect(), ..worker.clone() }
 }
 
-/// One page on all devices.
-pub(super) fn page_bytes(stages: &[Stage]) -> Bytes {
-    Bytes(stages.iter().map(|stage| stage.budget.page_bytes.0).sum())
+/// The largest `kv_pool`, up to `most`, that `fits`; zero if there is none. Where no layer keeps
+/// every row, more than a full batch of full windows would add nothing.
+fn largest(worker: &Worker, most: Pages, fits: impl Fn(&Worker) -> bool) -> Pages {
+    let Promise { context, page, headroom, share, .. } = worker.promise;
+    let windows =
+        headroom.max(worker.target.batch.into()).max(Share::WHOLE.0.div_ceil(share.0.max(1)));
+    let is_free = page_bytes(&worker.groups[0]).0 == 0;
+    let most = if is_free { most.min(pages_for_windows(windows, context, page)) } else { most };
+    let with = |pages| with_pool(worker, tokens_in(Pages(pages), page));
+    least(1, most.0, |pages| !fits(&with(pages))).map_or(most, |too_many| Pages(too_many - 1))
+}
+
+/// The largest `kv_pool` that every device has room for and whose pages can be numbered.
+pub(super) fn room(worker: &Worker) -> Pages {
+    let numbered = Pages(MAX_PAGES.0 - allocated_pages(Pages(0), worker.promise.page).0);
+    largest(worker, numbered, |it| (0..it.stages.len()).all(|device| it.has_room(device)))
+}
+
+/// One page of a group on all devices.
+pub(super) fn page_bytes(group: &Group) -> Bytes {
+    Bytes(group.page_bytes.iter().map(|bytes| bytes.0).sum())
+}
+
+/// The least number in `low..=high` that `holds`, given that all larger ones then do.
+pub(super) fn least(mut low: u64, mut high: u64, holds: impl Fn(u64) -> bool) -> Option<u64> {
+    if low > high || !holds(high) {
+        return None;
+    }
+    while low < high {
+        let middle = low.midpoint(high);
+        if holds(middle) {
+            high = middle;
+        } else {
+            low = middle + 1;
+        }
+    }
+    Some(high)
 }

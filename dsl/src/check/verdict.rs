@@ -51,16 +51,15 @@ struct Case<'a> {
 
 impl Case<'_> {
     fn errors(&self) -> Vec<Diagnostic> {
-        let Worker { promise, stages, .. } = self.worker;
-        let overfull = stages.iter().enumerate();
-        let overfull = overfull.filter(|(_, stage)| stage.budget.violation(promise).is_some());
-        let fullest = overfull.max_by_key(|(_, stage)| stage.budget.total(promise));
-        let broken = promise.violations().into_iter().flatten().filter(|violation| {
+        let worker = self.worker;
+        let overfull = (0..worker.stages.len()).filter(|&device| !worker.has_room(device));
+        let fullest = overfull.max_by_key(|&device| worker.total(device));
+        let broken = worker.violations().into_iter().filter(|violation| {
             // Where nothing is left, `auto` gives an empty pool: that is the same fault again.
             let follows = fullest.is_some() && self.ask.pool == PoolSize::Auto;
             !(follows && matches!(violation, Violation::PoolTooSmall { .. }))
         });
-        let memory = fullest.map(|(index, stage)| self.out_of_memory(index, stage));
+        let memory = fullest.map(|index| self.out_of_memory(index, &worker.stages[index]));
         broken.map(|violation| self.explain(violation)).chain(memory).collect()
     }
 
@@ -142,7 +141,7 @@ impl Case<'_> {
             PoolSize::Auto => Some("`auto` is what the weights, scratch and reserve leave".into()),
             PoolSize::Bytes(bytes) => Some(format!(
                 "a page takes {} of the pool's {} bytes",
-                commas(page_bytes(&self.worker.stages).0),
+                commas(self.worker.groups.iter().map(|group| page_bytes(group).0).sum()),
                 commas(bytes.0)
             )),
         }
@@ -162,14 +161,14 @@ impl Case<'_> {
                 format!("on device {index}, with layers {:?}: ", stage.layers),
             ),
         };
-        let total = stage.budget.total(promise).0;
+        let total = self.worker.total(index).0;
         let title = if weights > memory {
             let all = stages.iter().map(|stage| stage.budget.weights.0).sum();
             format!("the weights, {}, do not fit {owner} {devices}", size(all))
         } else {
             format!("weights, KV pool, scratch and reserve do not fit {owner} {devices}")
         };
-        let pool = size(stage.budget.pool(promise).0);
+        let pool = size(self.worker.pools(index).0);
         let [weights, scratch, reserve] = [weights, scratch, reserve].map(|bytes| size(bytes.0));
         let each = if stages.len() > 1 { " each" } else { "" };
         Diagnostic::new(Kind::OutOfMemory, self.written.device, title)

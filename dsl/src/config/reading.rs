@@ -290,14 +290,20 @@ impl Reader<'_> {
         let config = self.config;
         let usual = (self.family.is_dense)(config, self.layer as u32);
         let usual = usual.map(|is_dense| if is_dense { "dense" } else { "sparse" }.into());
-        let swiglu = Block::new("swiglu").set("width", config.count("intermediate_size"), |it| *it);
+        // A file that names no activation leaves a spec its own.
+        let name = config.word("hidden_act hidden_activation", Activation::IN_CONFIGS);
+        let name = name.usually(Ok(Activation::Silu));
+        let gated =
+            Block::<(Activation, u32)>::new(name.value().unwrap_or(Activation::Silu).block())
+                .holds("activation", name.clone(), |it| it.0)
+                .set("width", config.count("intermediate_size"), |it| it.1);
         let cases = vec![
             self.experts().when("sparse", variant!(Ffn::Experts(block) => block)),
-            swiglu.when("dense", variant!(Ffn::SwiGlu { width } => width)),
+            gated.when("dense", variant!(Ffn::Gated { activation, width } => (activation, width))),
         ];
-        let silu = [json!("silu"), json!("swish")];
+        let known: Vec<_> = Activation::IN_CONFIGS.iter().map(|(name, _)| json!(name)).collect();
         Block::one_of("ffn", self.of_layer("mlp_layer_types").usually(usual), cases)
-            .only("activation", config, "hidden_act hidden_activation", &silu)
+            .only("activation", config, "hidden_act hidden_activation", &known)
             .only("feed-forward bias", config, "mlp_bias", &[json!(false)])
     }
 
@@ -328,6 +334,12 @@ impl Reader<'_> {
             .unless("1")
             .set("shared_width", shared, |it| it.shared_width.unwrap_or(0).into())
             .unless("0")
+            .only(
+                "experts' activation",
+                config,
+                "hidden_act hidden_activation",
+                &[json!("silu"), json!("swish")],
+            )
             .only("expert groups", config, "n_group topk_group", &[json!(1)])
     }
 }

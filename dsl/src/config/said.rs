@@ -5,7 +5,7 @@ use std::fmt;
 use plimsoll_capacity::Tokens;
 
 use crate::diagnostic::clipped;
-use crate::model::{Pairing, Routing};
+use crate::model::{Activation, Pairing, Routing};
 use crate::syntax::number::literal;
 
 /// Real numbers that differ by no more than this part are one number, rounded in two ways.
@@ -42,6 +42,7 @@ terms! {
     &'static str: |word| word;
     Vec<u32>: |list| format!("{list:?}");
     Tokens: |tokens| format!("{} tokens", tokens.0);
+    Activation: |activation| activation.block();
     Pairing: |pairing| match pairing {
         Pairing::Halves => "halves",
         Pairing::Neighbours => "neighbours",

@@ -142,7 +142,10 @@ fn later_layers_blocks_override_earlier_ones() {
     let more = "\n  layers 1, 20..30 step 4 { ffn = swiglu(64) }
         tensors { gate = \"blocks.{layer}.w1\" }\n}\n\ndeployment";
     let model = plan(&edited(&[("\n}\n\ndeployment", more)])).model;
-    let narrow = (0..30).filter(|&layer| model.layers[layer].ffn == Ffn::SwiGlu { width: 64 });
+    let narrow = (0..30).filter(|&layer| {
+        model.layers[layer].ffn
+            == Ffn::Gated { activation: crate::model::Activation::Silu, width: 64 }
+    });
     assert_eq!(narrow.collect::<Vec<_>>(), [1, 20, 24, 28]);
     assert!(model.layers.iter().all(|layer| layer.attention == model.layers[0].attention));
     assert_eq!(model.tensors.stem(Tensor::Gate), "blocks.{layer}.w1");

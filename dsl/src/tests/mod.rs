@@ -53,7 +53,7 @@ fn measure(model: &Model, target: &Target) -> Vec<Footprint> {
             layers,
             weights: Bytes(count * 10_000_000),
             kv_per_token: Bytes(count * 1_000),
-            page_bytes: Bytes(count * 1_000 * target.page.0),
+            pages: vec![(plimsoll_capacity::Keep::All, Bytes(count * 1_000 * target.page.0))],
             scratch: Bytes(target.chunk.0 * 1_000),
         }
     };

@@ -6,13 +6,14 @@
 #![no_std]
 
 mod arithmetic;
-pub mod cpu;
+mod groups;
 mod hosting;
 mod proof;
 mod rules;
 mod units;
 
 pub use arithmetic::*;
+pub use groups::{Group, Keep, MAX_GROUPS};
 pub use hosting::Hosting;
 pub use proof::{Agree, Agreement, Capacity, Device, Devices, Fits, Pool, Window};
 pub use rules::{Budget, Promise, Violation};

@@ -105,28 +105,57 @@ impl<
             pool: Tokens(TOKENS),
             page: Tokens(PAGE),
         };
-        let capacity = Capacity { promise, budgets: D::BUDGETS };
+        let budgets = D::BUDGETS;
         // The compiler's message quotes the claim's type, and with it every number.
-        match promise.first_violation(capacity.devices()) {
-            None => capacity,
-            Some(Violation::Zero) => panic!("the context, page and headroom must not be zero"),
-            Some(Violation::PoolTooSmall { .. }) => {
-                panic!("the context window does not fit the KV pool")
-            }
-            Some(Violation::ShareTooSmall { .. }) => {
-                panic!("the context window does not fit one tenant's share of the KV pool")
-            }
-            Some(Violation::BeyondPositions { .. }) => {
-                panic!("the context window is longer than the model's trained positions")
-            }
-            Some(Violation::ContextTooLong { .. } | Violation::TooManyPages { .. }) => {
-                panic!("a position or a page number does not fit its integer type")
-            }
-            Some(Violation::OutOfMemory { .. }) => {
-                panic!("weights, KV pool, scratch and reserve do not fit the device")
-            }
+        refuse(promise.first_violation(budgets.each.split_at(budgets.count).0));
+        let (mut page_bytes, mut device) = ([Bytes(0); MAX_DEVICES], 0);
+        while device < budgets.count {
+            page_bytes[device] = budgets.each[device].page_bytes;
+            device += 1;
         }
+        let all = Group::new(Keep::All, &promise, promise.context, 1, &page_bytes);
+        Capacity { promise, budgets, groups: [all; MAX_GROUPS], group_count: 1 }
     };
+}
+
+/// Stops the build if a rule is broken.
+const fn refuse(violation: Option<Violation>) {
+    match violation {
+        None => {}
+        Some(Violation::Zero) => panic!("the context, page and headroom must not be zero"),
+        Some(Violation::PoolTooSmall { .. }) => {
+            panic!("the context window does not fit the KV pool")
+        }
+        Some(Violation::ShareTooSmall { .. }) => {
+            panic!("the context window does not fit one tenant's share of the KV pool")
+        }
+        Some(Violation::BeyondPositions { .. }) => {
+            panic!("the context window is longer than the model's trained positions")
+        }
+        Some(Violation::ContextTooLong { .. } | Violation::TooManyPages { .. }) => {
+            panic!("a position or a page number does not fit its integer type")
+        }
+        Some(Violation::OutOfMemory { .. }) => {
+            panic!("weights, KV pool, scratch and reserve do not fit the device")
+        }
+    }
+}
+
+impl Group {
+    /// Adds this group to what was proved. In a `const`, it stops the build unless a sequence fits
+    /// the group's pool, and all the pools together every device.
+    pub const fn prove(self, mut capacity: Capacity) -> Capacity {
+        assert!(capacity.group_count < MAX_GROUPS, "a model has too many groups of stores");
+        refuse(self.violation(&capacity.promise));
+        capacity.groups[capacity.group_count] = self;
+        capacity.group_count += 1;
+        let mut device = 0;
+        while device < capacity.budgets.count {
+            refuse(Group::overflow(capacity.groups(), device, &capacity.budgets.each[device]));
+            device += 1;
+        }
+        capacity
+    }
 }
 
 /// Proof that a pool holds what its deployment promises. Pools and engines take their sizes from
@@ -135,6 +164,22 @@ impl<
 pub struct Capacity {
     promise: Promise,
     budgets: Budgets,
+    groups: [Group; MAX_GROUPS],
+    group_count: usize,
+}
+
+/// No part of the released surface.
+#[doc(hidden)]
+impl Capacity {
+    /// Every group's pool. The methods below speak of the first, which keeps every row.
+    pub const fn groups(&self) -> &[Group] {
+        self.groups.split_at(self.group_count).0
+    }
+
+    /// The index of the group that keeps this.
+    pub fn group_of(&self, keep: Keep) -> Option<usize> {
+        self.groups().iter().position(|group| group.keep == keep)
+    }
 }
 
 impl Capacity {

@@ -135,7 +135,12 @@ impl Budget {
 
     /// The memory rule's verdict. Byte offsets are signed 64-bit integers, which bounds any device.
     pub const fn violation(&self, promise: &Promise) -> Option<Violation> {
-        let needed = self.total(promise);
+        self.holding(self.pool(promise))
+    }
+
+    /// The same, for pools of this size.
+    pub(crate) const fn holding(&self, pools: Bytes) -> Option<Violation> {
+        let needed = Bytes(self.fixed().0.saturating_add(pools.0));
         if needed.0 > self.memory.0 || needed.0 > i64::MAX as u64 {
             return Some(Violation::OutOfMemory { needed, memory: self.memory });
         }

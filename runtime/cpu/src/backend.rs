@@ -5,14 +5,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use plimsoll_capacity::Capacity;
-use plimsoll_capacity::cpu::{self, STRIP};
+use plimsoll_capacity::{Capacity, Keep};
+use plimsoll_cpu_layout::{self as layout, STRIP};
 use plimsoll_engine::backend::{
     Allocated, Backend, BackendInfo, Check, Depth, Fault, Fill, Peak, TransferError,
 };
-use plimsoll_engine::step::{
-    MAX_TOP, PageRef, Pick, Sample, Sampled, Span, Step, StepLimits, StepOutput,
-};
+use plimsoll_engine::probe::Probe;
+use plimsoll_engine::step::{PageRef, Sampled, Step, StepLimits, StepOutput, Table};
 
 use crate::cache::{Plane, Pool};
 use crate::memory::{Region, Rows};
@@ -26,18 +25,30 @@ pub struct Model {
     /// The ops after this many write no cache, so they matter only to rows that are sampled.
     pub writers: usize,
     pub head: Head,
-    pub pool: Pool,
-    pub layers: Vec<Vec<Arc<Plane>>>,
+    /// One for each group.
+    pub pools: Vec<Pool>,
+    pub layers: Vec<Layer>,
     pub weights: Region,
     /// Compact panels leave the end of `weights` untouched.
     pub weights_filled: usize,
     pub buffers: Vec<Region>,
 }
 
+pub struct Layer {
+    pub group: usize,
+    /// One for each of its stores.
+    pub planes: Vec<Arc<Plane>>,
+    /// An index into the model's ops.
+    pub first_op: usize,
+}
+
 pub struct Cpu {
-    info: BackendInfo,
+    pub(crate) info: BackendInfo,
+    pub(crate) shape: Shape,
     machine: Machine,
-    model: Model,
+    pub(crate) model: Model,
+    /// The step that a self-test is taking op by op.
+    pub(crate) probed: Step,
     sampling: Region,
     places: Vec<Place>,
     blocks: Vec<Block>,
@@ -53,11 +64,16 @@ impl Cpu {
         model: Model,
     ) -> Result<Cpu, Error> {
         let Shape { vocab, rows, batch, .. } = shape;
-        let sampling = Region::new("sampling", cpu::sampling(batch, vocab))?;
+        let sampling = Region::new("sampling", layout::sampling(batch, vocab))?;
         let scratch = model.buffers.iter().chain([&machine.scratch, &sampling]).map(Region::bytes);
         let allocated = Allocated {
             weights: model.weights.bytes() as u64,
-            pool: model.layers.iter().flatten().map(|plane| plane.bytes() as u64).sum(),
+            pool: model
+                .layers
+                .iter()
+                .flat_map(|layer| &layer.planes)
+                .map(|plane| plane.bytes() as u64)
+                .sum(),
             scratch: scratch.sum::<usize>() as u64,
         };
         let isa = machine.kernels.isa;
@@ -72,14 +88,16 @@ impl Cpu {
             row_bytes: model
                 .layers
                 .iter()
-                .map(|planes| planes.iter().map(|plane| plane.row_bytes()).sum())
+                .map(|layer| layer.planes.iter().map(|plane| plane.row_bytes()).sum())
                 .collect(),
             allocated: vec![allocated],
         };
         Ok(Cpu {
             info,
+            shape,
             machine,
             model,
+            probed: Step::default(),
             sampling,
             places: Vec::with_capacity(rows),
             blocks: Vec::with_capacity(rows),
@@ -91,59 +109,34 @@ impl Cpu {
         })
     }
 
-    /// Whether `pages` exist and have room for `rows` rows.
-    fn covers(&self, pages: &[PageRef], rows: usize) -> bool {
-        let capacity = &self.info.capacity;
-        rows <= pages.len() * capacity.page().0 as usize
-            && pages.iter().all(|page| u64::from(page.id) < capacity.managed().0)
-    }
-
-    /// Whether every index in `step` is in range. The ops' raw pointers rely on this.
-    fn is_valid(&self, step: &Step) -> bool {
-        let BackendInfo { limits, vocab, capacity, .. } = &self.info;
-        let mut next_row = 0;
-        let span_is_valid = |span: &Span| {
-            let length = span.position as usize + span.rows.len();
-            let pages = step.pages.get(span.pages.start as usize..span.pages.end as usize);
-            std::mem::replace(&mut next_row, span.rows.end) == span.rows.start
-                && !span.rows.is_empty()
-                && !span.carried
-                && length as u64 <= capacity.context().0
-                && pages.is_some_and(|pages| self.covers(pages, length))
-        };
-        let sample_is_valid = |sample: &Sample| {
-            (sample.row as usize) < step.tokens.len()
-                && !matches!(sample.pick, Pick::Given(token) if token >= *vocab)
-                && sample.logprobs.is_none_or(|top| usize::from(top) <= MAX_TOP)
-        };
-        step.spans.iter().all(span_is_valid)
-            && next_row as usize == step.tokens.len()
-            && step.tokens.len() <= limits.rows
-            && step.spans.len().max(step.samples.len()) <= limits.sequences
-            && step.tokens.iter().all(|token| token < vocab)
-            && step.samples.iter().all(sample_is_valid)
-            && step.samples.is_sorted_by_key(|sample| sample.row)
-    }
-
-    fn pass<'a>(&'a self, step: &'a Step, rows: Range<usize>) -> Pass<'a> {
+    pub(crate) fn pass<'a>(&'a self, step: &'a Step, rows: Range<usize>) -> Pass<'a> {
         let Cpu { machine, places, blocks, bad, .. } = self;
         Pass { machine, kernels: &machine.kernels, step, rows, places, blocks, bad }
     }
 
-    fn run_ops(&mut self, step: &Step, ops: Range<usize>, rows: Range<usize>) {
+    pub(crate) fn run_ops(&mut self, step: &Step, ops: Range<usize>, rows: Range<usize>) {
         cut_blocks(&self.places, rows.clone(), &mut self.blocks);
         let pass = self.pass(step, rows);
         self.model.ops[ops].iter().for_each(|op| op.run(&pass));
     }
 
-    fn run(&mut self, step: &Step) {
-        self.model.pool.touch(&step.pages, &self.machine.threads);
+    /// Checks a step, on which the ops' raw pointers rely, and prepares to run its ops.
+    pub(crate) fn prepare(&mut self, step: &Step) -> Result<(), Fault> {
+        step.check(&self.info)?;
+        let page = self.info.capacity.page().0 as usize;
+        for (group, pool) in self.model.pools.iter_mut().enumerate() {
+            let pages = step.spans.iter().flat_map(|span| step.table(span, group, page).pages);
+            pool.touch(pages, &self.machine.threads);
+        }
         self.places.clear();
         for (index, span) in step.spans.iter().enumerate() {
-            let positions = (span.position as usize..).take(span.rows.len());
-            self.places.extend(positions.map(|position| Place { span: index, position }));
+            self.places.extend(span.positions().map(|position| Place { span: index, position }));
             self.bad[index].store(false, Relaxed);
         }
+        Ok(())
+    }
+
+    fn run(&mut self, step: &Step) {
         self.run_ops(step, 0..self.model.writers, 0..step.tokens.len());
         self.output.samples.clear();
         if let (Some(first), Some(last)) = (step.samples.first(), step.samples.last()) {
@@ -162,7 +155,8 @@ impl Cpu {
         let results = Rows::over(&mut self.output.samples, 1);
         let (pass, head) = (self.pass(step, 0..0), &self.model.head);
         head.run(&pass);
-        let (vocab, bytes) = (self.info.vocab as usize, cpu::sampling(1, self.info.vocab as usize));
+        let (vocab, bytes) =
+            (self.info.vocab as usize, layout::sampling(1, self.info.vocab as usize));
         let by_thread = self.machine.threads.count() <= step.samples.len();
         pass.parallel(step.samples.len(), |lane, index| {
             // SAFETY: the logits and the result are this sample's. The scratch is this thread's,
@@ -184,25 +178,33 @@ impl Cpu {
         });
     }
 
-    /// The planes of `layer`, if a transfer of these sizes is possible.
+    /// The layer, if a transfer of these sizes is possible.
     fn transferable(
         &self,
         pages: &[PageRef],
         layer: usize,
         rows: usize,
         bytes: usize,
-    ) -> Result<&[Arc<Plane>], TransferError> {
-        let planes = self.model.layers.get(layer).ok_or(TransferError::Shape)?;
-        let fits = self.covers(pages, rows) && bytes == rows * self.info.row_bytes[layer];
-        if fits { Ok(planes) } else { Err(TransferError::Shape) }
+    ) -> Result<&Layer, TransferError> {
+        let found = self.model.layers.get(layer).filter(|found| {
+            rows <= pages.len() * self.info.capacity.page().0 as usize
+                && self.info.has_pages(found.group, pages)
+                && bytes == rows * self.info.row_bytes[layer]
+        });
+        found.ok_or(TransferError::Shape)
     }
+}
+
+/// Runs kernels, whose panic must end no more than the backend.
+pub(crate) fn guarded(work: impl FnOnce()) -> Result<(), Fault> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|_| Fault("a CPU kernel panicked".into()))
 }
 
 /// Calls `visit(plane, strip, token, bytes)` for each head of each of the first `rows` rows, with
 /// the place of its bytes in a transfer.
 fn each_head(
     planes: &[Arc<Plane>],
-    pages: &[PageRef],
+    pages: Table,
     rows: usize,
     mut visit: impl FnMut(&Plane, *mut u32, usize, Range<usize>),
 ) {
@@ -223,12 +225,13 @@ impl Backend for Cpu {
         &self.info
     }
 
+    fn keep(&self, layer: usize) -> Keep {
+        self.info.capacity.groups()[self.model.layers[layer].group].keep
+    }
+
     fn submit(&mut self, step: &Step) -> Result<(), Fault> {
-        if !self.is_valid(step) {
-            return Err(Fault("a step is outside the backend's limits".into()));
-        }
-        catch_unwind(AssertUnwindSafe(|| self.run(step)))
-            .map_err(|_| Fault("a CPU kernel panicked".into()))
+        self.prepare(step)?;
+        guarded(|| self.run(step))
     }
 
     fn complete(&mut self, output: &mut StepOutput) -> Result<(), Fault> {
@@ -237,13 +240,13 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn scrub(&mut self, pages: &[PageRef], fill: Fill) -> Result<(), Fault> {
-        if !self.covers(pages, 0) {
+    fn scrub(&mut self, group: usize, pages: &[PageRef], fill: Fill) -> Result<(), Fault> {
+        if !self.info.has_pages(group, pages) {
             return Err(Fault("a page to be scrubbed is outside the pool".into()));
         }
         let layers = &self.model.layers;
         self.machine.threads.run(layers.len(), &|_, layer| {
-            for plane in &layers[layer] {
+            for plane in layers[layer].planes.iter().filter(|plane| plane.group == group) {
                 // SAFETY: no step is running, and the layer is this item's.
                 pages.iter().for_each(|&page| unsafe { plane.scrub(page, fill) });
             }
@@ -258,8 +261,9 @@ impl Backend for Cpu {
         rows: usize,
         out: &mut [u8],
     ) -> Result<(), TransferError> {
-        let planes = self.transferable(pages, layer, rows, out.len())?;
-        if !planes.iter().all(|plane| plane.holds(pages, rows)) {
+        let Layer { planes, .. } = self.transferable(pages, layer, rows, out.len())?;
+        let pages = Table { first: 0, pages };
+        if !planes.iter().all(|plane| plane.holds(pages, 0..rows)) {
             return Err(TransferError::Stamp);
         }
         let mut words = vec![0; self.info.row_bytes[layer] / 4];
@@ -283,10 +287,9 @@ impl Backend for Cpu {
         rows: usize,
         data: &[u8],
     ) -> Result<(), TransferError> {
-        if self.covers(pages, 0) {
-            self.model.pool.touch(pages, &self.machine.threads);
-        }
-        let planes = self.transferable(pages, layer, rows, data.len())?;
+        let group = self.transferable(pages, layer, rows, data.len())?.group;
+        self.model.pools[group].touch(pages, &self.machine.threads);
+        let (planes, pages) = (&self.model.layers[layer].planes, Table { first: 0, pages });
         if !planes.iter().all(|plane| plane.claim(pages, 0..rows)) {
             return Err(TransferError::Stamp);
         }
@@ -303,11 +306,15 @@ impl Backend for Cpu {
     }
 
     fn idle(&mut self) -> bool {
-        self.model.pool.touch_ahead()
+        self.model.pools.iter_mut().any(Pool::touch_ahead)
     }
 
     fn selftest(&mut self, depth: Depth) -> Result<Vec<Check>, Fault> {
         selftest::run(&self.machine.kernels, depth).map_err(|error| Fault(error.to_string()))
+    }
+
+    fn probe(&mut self) -> Option<&mut dyn Probe> {
+        Some(self)
     }
 
     fn measure_peak(&mut self) -> Option<Peak> {

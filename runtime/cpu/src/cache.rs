@@ -1,4 +1,4 @@
-//! The KV pool. Each layer has one or two planes, and each plane a stamp for every page.
+//! A group's pool. Each store of each layer is a plane, which has a stamp for every page.
 //!
 //! The rows are `[extents][planes][heads][pages of the extent][strips]`. Within an extent one head's
 //! keys stream from consecutive memory; and a pool that is little used touches few huge pages.
@@ -8,120 +8,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
-use plimsoll_capacity::Capacity;
-use plimsoll_capacity::cpu::{STAMP, STRIP};
+use plimsoll_capacity::{Capacity, Keep};
+use plimsoll_cpu_layout::{STAMP, STRIP};
 use plimsoll_engine::backend::Fill;
 use plimsoll_engine::faults::check_stamps;
-use plimsoll_engine::step::PageRef;
+use plimsoll_engine::step::{PageRef, Table};
 
+use crate::Error;
 use crate::memory::Region;
+use crate::strip::Strip;
 use crate::threads::Threads;
-use crate::{Error, Precision};
-
-/// How sixteen tokens of one head lie in a strip.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
-    /// `[words][tokens]`: the right side of the product with queries.
-    Keys,
-    /// `[tokens / 2][columns][2]` at bf16: the right side of the product with weights.
-    Values,
-    /// `[tokens][words]`.
-    Rows,
-}
-
-/// The shape of a strip: its form, and the words in one token's row.
-#[derive(Clone, Copy)]
-pub struct Strip {
-    form: Form,
-    pub words: usize,
-}
-
-impl Strip {
-    #[inline]
-    pub fn new(form: Form, dim: usize, precision: Precision) -> Strip {
-        // At f32 a word is one value, so values are plain rows.
-        let form =
-            if (form, precision) == (Form::Values, Precision::F32) { Form::Rows } else { form };
-        Strip { form, words: precision.words(dim) }
-    }
-
-    /// Writes one token, and no bit of any other.
-    ///
-    /// # Safety
-    /// `strip` has this shape, `token < 16`, and nothing else uses that token meanwhile.
-    #[inline]
-    pub unsafe fn put(self, strip: *mut u32, token: usize, row: &[u32]) {
-        let row = &row[..self.words];
-        // SAFETY: every offset is inside the strip, and belongs to `token`.
-        unsafe {
-            match self.form {
-                Form::Keys => {
-                    (0..).zip(row).for_each(|(k, &word)| *strip.add(k * STRIP + token) = word)
-                }
-                Form::Rows => strip.add(token * self.words).copy_from(row.as_ptr(), self.words),
-                Form::Values => {
-                    let first = strip.add(token / 2 * 2 * self.words).cast::<u16>().add(token % 2);
-                    for column in 0..2 * self.words {
-                        *first.add(2 * column) = *row.as_ptr().cast::<u16>().add(column);
-                    }
-                }
-            }
-        }
-    }
-
-    /// Reads one token, and no bit of any other.
-    ///
-    /// # Safety
-    /// `strip` has this shape, `token < 16`, and nothing writes that token meanwhile.
-    #[inline]
-    pub unsafe fn get(self, strip: *const u32, token: usize, row: &mut [u32]) {
-        let row = &mut row[..self.words];
-        // SAFETY: as in `put`.
-        unsafe {
-            match self.form {
-                Form::Keys => {
-                    (0..).zip(row).for_each(|(k, word)| *word = *strip.add(k * STRIP + token))
-                }
-                Form::Rows => row.as_mut_ptr().copy_from(strip.add(token * self.words), self.words),
-                Form::Values => {
-                    let first = strip.add(token / 2 * 2 * self.words).cast::<u16>().add(token % 2);
-                    for column in 0..2 * self.words {
-                        *row.as_mut_ptr().cast::<u16>().add(column) = *first.add(2 * column);
-                    }
-                }
-            }
-        }
-    }
-
-    /// Copies the first `tokens` tokens into `tile` and zeros the others, without loading them.
-    ///
-    /// # Safety
-    /// As [`Strip::get`], for each of those tokens.
-    #[inline]
-    pub unsafe fn copy_written(self, strip: *const u32, tokens: usize, tile: &mut [u32]) {
-        let tile = &mut tile[..STRIP * self.words];
-        tile.fill(0);
-        let to = tile.as_mut_ptr();
-        // SAFETY: every offset is inside both strips, and belongs to one of those tokens.
-        unsafe {
-            match self.form {
-                Form::Keys => {
-                    for k in 0..self.words {
-                        to.add(k * STRIP).copy_from_nonoverlapping(strip.add(k * STRIP), tokens);
-                    }
-                }
-                Form::Rows => to.copy_from_nonoverlapping(strip, tokens * self.words),
-                Form::Values => {
-                    let paired = tokens / 2 * 2 * self.words;
-                    to.copy_from_nonoverlapping(strip, paired);
-                    for word in paired..paired + tokens % 2 * 2 * self.words {
-                        *to.add(word).cast::<u16>() = *strip.add(word).cast::<u16>();
-                    }
-                }
-            }
-        }
-    }
-}
 
 /// The tokens in an extent. The pool's last extent may be shorter.
 const EXTENT: usize = 1_024;
@@ -131,6 +27,8 @@ const HUGE_PAGE: usize = 2 << 20;
 
 /// The rows of every plane. Planes are added until they fill a token's width.
 pub struct Pool {
+    group: usize,
+    keep: Keep,
     rows: Arc<Region>,
     pages: usize,
     page: usize,
@@ -143,13 +41,25 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(capacity: &Capacity, token_bytes: usize) -> Result<Pool, Error> {
-        let (pages, page) = (capacity.allocated().0 as usize, capacity.page().0 as usize);
+    pub fn new(capacity: &Capacity, group: usize, token_bytes: usize) -> Result<Pool, Error> {
+        let proved = capacity.groups()[group];
+        let (keep, pages) = (proved.keep, proved.allocated().0 as usize);
+        let page = keep.page_rows(capacity.page().0 as usize);
         if !page.is_power_of_two() || !(STRIP..=EXTENT).contains(&page) {
             return Err(Error::Plan("the page size"));
         }
         let rows = Arc::new(Region::huge("the KV pool", pages * page * token_bytes)?);
-        Ok(Pool { rows, pages, page, width: token_bytes / 4, used: 0, extents: 0, resident: 0 })
+        Ok(Pool {
+            group,
+            keep,
+            rows,
+            pages,
+            page,
+            width: token_bytes / 4,
+            used: 0,
+            extents: 0,
+            resident: 0,
+        })
     }
 
     pub fn plane(&mut self, strip: Strip, heads: usize) -> Result<Plane, Error> {
@@ -159,6 +69,8 @@ impl Pool {
             return Err(Error::Plan("the size of a token's cache"));
         }
         Ok(Plane {
+            group: self.group,
+            keep: self.keep,
             strip,
             heads,
             page_shift: self.page.ilog2(),
@@ -171,8 +83,8 @@ impl Pool {
 
     /// Makes the pool resident up to the extents of `pages`; the engine uses low pages first. Left
     /// to the ops, all threads would fault on the same huge page at once, and each would clear one.
-    pub fn touch(&mut self, pages: &[PageRef], threads: &Threads) {
-        let extents = pages.iter().map(|page| page.id as usize * self.page / EXTENT + 1);
+    pub fn touch<'a>(&mut self, pages: impl IntoIterator<Item = &'a PageRef>, threads: &Threads) {
+        let extents = pages.into_iter().map(|page| page.id as usize * self.page / EXTENT + 1);
         self.extents = extents.fold(self.extents, usize::max);
         let missing = self.huge_pages(self.extents).saturating_sub(self.resident);
         threads.run(missing, &|_, index| self.fault(self.resident + index));
@@ -205,8 +117,10 @@ impl Pool {
     }
 }
 
-/// One kind of cached row of one layer, for every page.
+/// One store of one layer, for every page.
 pub struct Plane {
+    pub group: usize,
+    pub keep: Keep,
     pub strip: Strip,
     pub heads: usize,
     /// The base-2 logarithm of the tokens in a page.
@@ -234,11 +148,17 @@ impl Plane {
         self.heads * self.strip.words * 4
     }
 
+    /// The tokens in a page.
+    #[inline]
+    pub fn page(&self) -> usize {
+        1 << self.page_shift
+    }
+
     /// The strip that holds `position` of the sequence whose table is `pages`. It is inside the
     /// plane if the head and the page exist.
     #[inline]
-    pub fn strip_at(&self, pages: &[PageRef], head: usize, position: usize) -> *mut u32 {
-        let page = pages[position >> self.page_shift].id as usize;
+    pub fn strip_at(&self, pages: Table, head: usize, position: usize) -> *mut u32 {
+        let page = pages.page(position >> self.page_shift).id as usize;
         let token = (page << self.page_shift) + (position & ((1 << self.page_shift) - STRIP));
         let extent = token / EXTENT * EXTENT;
         let length = ((self.stamps.len() << self.page_shift) - extent).min(EXTENT);
@@ -249,14 +169,14 @@ impl Plane {
     /// Each page that holds some of `positions`, with the rows that it has before and after them.
     fn spanned<'a>(
         &'a self,
-        pages: &'a [PageRef],
+        pages: Table<'a>,
         positions: Range<usize>,
     ) -> impl Iterator<Item = (PageRef, Range<usize>)> + 'a {
         let size = 1 << self.page_shift;
         (positions.start >> self.page_shift..(positions.end + size - 1) >> self.page_shift).map(
             move |index| {
                 let rows = |position: usize| position.saturating_sub(index * size).min(size);
-                (pages[index], rows(positions.start)..rows(positions.end))
+                (pages.page(index), rows(positions.start)..rows(positions.end))
             },
         )
     }
@@ -264,7 +184,7 @@ impl Plane {
     /// Stamps `positions` as written, if they follow the rows that are there and the generations
     /// match. Otherwise it changes nothing, and they must not be written.
     #[must_use]
-    pub fn claim(&self, pages: &[PageRef], positions: Range<usize>) -> bool {
+    pub fn claim(&self, pages: Table, positions: Range<usize>) -> bool {
         let follows = |(page, rows): (PageRef, Range<usize>)| {
             self.stamps[page.id as usize].load(Relaxed) == stamp(page, rows.start)
         };
@@ -277,14 +197,37 @@ impl Plane {
         true
     }
 
-    /// Whether the first `length` rows were written under these generations.
+    /// Whether `positions` were written under these generations.
     #[must_use]
-    pub fn holds(&self, pages: &[PageRef], length: usize) -> bool {
+    pub fn holds(&self, pages: Table, positions: Range<usize>) -> bool {
         let covered = |(page, rows): (PageRef, Range<usize>)| {
             let enough = stamp(page, rows.end)..=stamp(page, 1 << self.page_shift);
             enough.contains(&self.stamps[page.id as usize].load(Relaxed))
         };
-        !check_stamps() || self.spanned(pages, 0..length).all(covered)
+        !check_stamps() || self.spanned(pages, positions).all(covered)
+    }
+
+    /// Zeroes and unstamps `positions`, if they are the last rows of their one page.
+    ///
+    /// # Safety
+    /// Nothing else uses the page meanwhile.
+    #[must_use]
+    pub unsafe fn discard(&self, pages: Table, positions: Range<usize>) -> bool {
+        let Some((page, rows)) = self.spanned(pages, positions.clone()).next() else {
+            return false;
+        };
+        let found = &self.stamps[page.id as usize];
+        if check_stamps() && found.load(Relaxed) != stamp(page, rows.end) {
+            return false;
+        }
+        found.store(stamp(page, rows.start), Relaxed);
+        for position in positions {
+            for head in 0..self.heads {
+                // SAFETY: the page exists, since its stamp does, and the caller has it to itself.
+                unsafe { self.strip.clear(self.strip_at(pages, head, position), position % STRIP) };
+            }
+        }
+        true
     }
 
     /// # Safety
@@ -299,7 +242,9 @@ impl Plane {
         for head in 0..self.heads {
             let words = self.strip.words << self.page_shift;
             // SAFETY: the page exists, since its stamp does, and the caller has it to itself.
-            unsafe { self.strip_at(&[page], head, 0).write_bytes(byte, words) };
+            unsafe {
+                self.strip_at(Table { first: 0, pages: &[page] }, head, 0).write_bytes(byte, words)
+            };
         }
     }
 }
@@ -309,14 +254,19 @@ mod tests {
     use plimsoll_capacity::{self as proof, Device, Fits, Window};
 
     use super::*;
+    use crate::{Form, Precision};
 
     const CAPACITY: Capacity =
         Fits::<Window<64, 64, 1, 10_000>, proof::Pool<1_088, 32>, Device<1_000, 0, 1, 0, 0>>::PROOF;
-    const PAGES: [PageRef; 2] =
-        [PageRef { id: 3, generation: 0 }, PageRef { id: 1, generation: 0 }];
+    const PAGES: Table =
+        table(&[PageRef { id: 3, generation: 0 }, PageRef { id: 1, generation: 0 }]);
+
+    const fn table(pages: &[PageRef]) -> Table<'_> {
+        Table { first: 0, pages }
+    }
 
     fn plane() -> Plane {
-        Pool::new(&CAPACITY, 128)
+        Pool::new(&CAPACITY, 0, 128)
             .unwrap()
             .plane(Strip::new(Form::Keys, 32, Precision::Bf16), 2)
             .unwrap()
@@ -324,18 +274,16 @@ mod tests {
 
     #[test]
     fn the_strips_of_all_planes_tile_the_pool_exactly() {
-        let mut pool = Pool::new(&CAPACITY, 2 * (3 * 32 + 96)).unwrap();
+        let mut pool = Pool::new(&CAPACITY, 0, 2 * (3 * 32 + 96)).unwrap();
         let mut strips = Vec::new();
         for (heads, dim) in [(3, 32), (1, 96)] {
             let plane = pool.plane(Strip::new(Form::Keys, dim, Precision::Bf16), heads).unwrap();
             let pages: Vec<_> =
                 (0..pool.pages as u32).map(|id| PageRef { id, generation: 0 }).collect();
             for position in (0..pages.len() * 32).step_by(STRIP) {
-                strips.extend(
-                    (0..heads).map(|head| {
-                        (plane.strip_at(&pages, head, position).addr(), STRIP * dim * 2)
-                    }),
-                );
+                strips.extend((0..heads).map(|head| {
+                    (plane.strip_at(table(&pages), head, position).addr(), STRIP * dim * 2)
+                }));
             }
         }
         strips.sort_unstable();
@@ -354,7 +302,7 @@ mod tests {
             Device<999, 0, 1, 0, 0>,
         >::PROOF;
         // Seven extents, of one huge page each.
-        let mut pool = Pool::new(&LARGE, HUGE_PAGE / EXTENT).unwrap();
+        let mut pool = Pool::new(&LARGE, 0, HUGE_PAGE / EXTENT).unwrap();
         let mut idle_after = |id| {
             pool.touch(&[PageRef { id, generation: 0 }], &Threads::new(Some(2)).unwrap());
             (0..).take_while(|_| pool.touch_ahead()).count()
@@ -365,17 +313,19 @@ mod tests {
     #[test]
     fn only_written_rows_can_be_read() {
         let plane = plane();
-        assert!(!plane.holds(&PAGES, 1));
-        assert!(plane.claim(&PAGES, 0..17) && plane.claim(&PAGES, 17..33));
-        assert!(plane.holds(&PAGES, 15) && plane.holds(&PAGES, 33) && !plane.holds(&PAGES, 34));
+        assert!(!plane.holds(PAGES, 0..1));
+        assert!(plane.claim(PAGES, 0..17) && plane.claim(PAGES, 17..33));
+        assert!(
+            plane.holds(PAGES, 0..15) && plane.holds(PAGES, 0..33) && !plane.holds(PAGES, 0..34)
+        );
     }
 
     #[test]
     fn a_write_can_neither_leave_a_gap_nor_repeat_a_row() {
         let plane = plane();
-        assert!(plane.claim(&PAGES, 0..15));
-        assert!(!plane.claim(&PAGES, 16..40) && !plane.claim(&PAGES, 14..15));
-        assert!(plane.claim(&PAGES, 15..40), "a refused write left its mark");
+        assert!(plane.claim(PAGES, 0..15));
+        assert!(!plane.claim(PAGES, 16..40) && !plane.claim(PAGES, 14..15));
+        assert!(plane.claim(PAGES, 15..40), "a refused write left its mark");
     }
 
     #[test]
@@ -383,36 +333,25 @@ mod tests {
         let (plane, renewed) = (plane(), PageRef { id: 3, generation: 1 });
         // SAFETY: nothing else uses the plane.
         unsafe { plane.scrub(renewed, Fill::Zero) };
-        assert!(!plane.claim(&PAGES, 0..1) && plane.claim(&[renewed], 0..16));
-        assert!(!plane.holds(&PAGES, 16) && plane.holds(&[renewed], 16));
+        assert!(!plane.claim(PAGES, 0..1) && plane.claim(table(&[renewed]), 0..16));
+        assert!(!plane.holds(PAGES, 0..16) && plane.holds(table(&[renewed]), 0..16));
     }
 
     #[test]
-    fn a_partial_strip_is_copied_with_zeros_for_what_was_not_written() {
-        for precision in [Precision::Bf16, Precision::F32] {
-            for (form, tokens) in [Form::Keys, Form::Values, Form::Rows]
-                .into_iter()
-                .flat_map(|form| [1, 2, 15].map(|n| (form, n)))
-            {
-                let shape = Strip::new(form, 96, precision);
-                let row = |token: usize| -> Vec<u32> {
-                    (0..shape.words).map(|k| (token * 1_000 + k + 1) as u32 * 0x1_0003).collect()
-                };
-                let mut strip = vec![u32::MAX; STRIP * shape.words];
-                let (mut tile, mut got) = (strip.clone(), row(0));
-                // SAFETY: both buffers are strips of this shape.
-                unsafe {
-                    (0..tokens).for_each(|token| shape.put(strip.as_mut_ptr(), token, &row(token)));
-                    shape.copy_written(strip.as_ptr(), tokens, &mut tile);
-                    for token in 0..STRIP {
-                        shape.get(tile.as_ptr(), token, &mut got);
-                        assert_eq!(
-                            got,
-                            if token < tokens { row(token) } else { vec![0; shape.words] }
-                        );
-                    }
-                }
-            }
+    fn only_the_last_rows_of_a_page_can_be_discarded_and_they_are_then_zero() {
+        let (plane, mut row) = (plane(), [7; 16]);
+        assert!(plane.claim(PAGES, 0..37));
+        // SAFETY: nothing else uses the plane.
+        unsafe {
+            (33..37).for_each(|at| plane.strip.put(plane.strip_at(PAGES, 1, at), at % STRIP, &row));
+            assert!(!plane.discard(PAGES, 34..36) && !plane.discard(PAGES, 34..38));
+            assert!(plane.discard(PAGES, 34..37));
+            let found = [33, 34, 36].map(|at| {
+                plane.strip.get(plane.strip_at(PAGES, 1, at), at % STRIP, &mut row);
+                row
+            });
+            assert_eq!(found, [[7; 16], [0; 16], [0; 16]]);
         }
+        assert!(!plane.holds(PAGES, 0..35) && plane.claim(PAGES, 34..35));
     }
 }

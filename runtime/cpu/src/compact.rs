@@ -13,7 +13,7 @@
 
 use std::array::from_fn;
 
-use plimsoll_capacity::cpu::{LINE, PANEL, lines};
+use plimsoll_cpu_layout::{LINE, PANEL, lines};
 
 /// The bytes of the table, and of one group.
 pub const TABLE: usize = 16;

@@ -1,6 +1,6 @@
 //! Why a CPU backend could not start.
 
-use plimsoll_capacity::cpu::MAX_THREADS;
+use plimsoll_cpu_layout::MAX_THREADS;
 
 /// A start-up error.
 #[derive(Debug, thiserror::Error)]

@@ -5,6 +5,7 @@
 //! table of kernels for the processor's instruction set.
 
 #![allow(unsafe_code)]
+#![warn(clippy::wildcard_enum_match_arm)]
 
 mod backend;
 mod cache;
@@ -21,11 +22,13 @@ mod pack;
 mod packed;
 mod pass;
 mod peak;
+mod probe;
 mod sampler;
 mod selftest;
+mod strip;
 mod threads;
 
 pub use error::Error;
-pub use kernels::{Pairing, Precision};
 pub use loader::{At, Loader, Shape};
-pub use plimsoll_capacity::cpu::Format;
+pub use plimsoll_cpu_layout::{Form, Format, Need};
+pub use plimsoll_ir::{Activation, Pairing, Precision};

@@ -3,20 +3,22 @@
 use std::sync::{Arc, OnceLock};
 
 use plimsoll_capacity::Capacity;
-use plimsoll_capacity::cpu::{self, Format, LINE, MAX_THREADS, Need, PANEL};
 use plimsoll_checkpoint::Weights;
+use plimsoll_cpu_layout::{self as layout, Format, LINE, MAX_THREADS, Need, PANEL};
 use plimsoll_engine::backend::Backend;
+use plimsoll_ir::tensor_name;
 
-use crate::backend::{Cpu, Model};
-use crate::cache::{Form, Plane, Pool, Strip};
+use crate::backend::{Cpu, Layer, Model};
+use crate::cache::{Plane, Pool};
 use crate::kernels::Kernels;
 use crate::memory::{Plain, Region, Rows};
 use crate::ops::{Head, Op};
 use crate::pack::{Cut, Source};
 use crate::packed::Packed;
 use crate::pass::Machine;
+use crate::strip::Strip;
 use crate::threads::Threads;
-use crate::{Error, Precision, compact};
+use crate::{Error, Form, Precision, compact};
 
 /// The sizes that a whole backend is built to.
 #[derive(Clone, Copy, Debug)]
@@ -29,8 +31,12 @@ pub struct Shape {
     pub batch: usize,
     /// The bytes of the graph's scratch layout.
     pub activations: usize,
-    /// The bytes that one token caches, in all layers.
-    pub cached: usize,
+    /// The values in it: each one's number in the graph, and its place.
+    pub values: &'static [(usize, At)],
+    /// The most scratch that any op needs while it runs.
+    pub need: Need,
+    /// For each group, the bytes that one token caches in all its layers.
+    pub cached: &'static [usize],
 }
 
 /// A value's place in the scratch layout, in bytes: its first row's, and the distance between rows.
@@ -40,8 +46,10 @@ pub struct At(pub usize, pub usize);
 /// A backend under construction. Ops are added in the order in which they run.
 pub struct Loader<'a> {
     pub(crate) shape: Shape,
-    pub(crate) capacity: Capacity,
+    capacity: Capacity,
     checkpoint: &'a Weights,
+    /// What `{expert}` in a tensor's name stands for.
+    pub(crate) expert: usize,
     kernels: Kernels,
     threads: Threads,
     weights: Region,
@@ -50,10 +58,9 @@ pub struct Loader<'a> {
     weights_filled: usize,
     /// The activations, then any further buffers that ops asked for.
     buffers: Vec<Region>,
-    need: Need,
     matrices: Vec<Packed>,
-    pool: Pool,
-    layers: Vec<Vec<Arc<Plane>>>,
+    pools: Vec<Pool>,
+    layers: Vec<Layer>,
     ops: Vec<Box<dyn Op>>,
     /// The number of ops up to the last one that writes the cache.
     writers: usize,
@@ -73,19 +80,23 @@ impl<'a> Loader<'a> {
         load: fn(&mut Loader) -> Result<Head, Error>,
     ) -> Result<Box<dyn Backend>, Error> {
         let [budget] = capacity.devices() else { return Err(Error::Plan("the number of devices")) };
+        if capacity.groups().len() != shape.cached.len() {
+            return Err(Error::Plan("the number of groups"));
+        }
+        let pool = |(group, &token_bytes)| Pool::new(&capacity, group, token_bytes);
         let mut loader = Loader {
             shape,
             capacity,
             checkpoint,
+            expert: 0,
             kernels: Kernels::choose(shape.precision)?,
             threads: Threads::new(threads)?,
             weights: Region::huge("the weights", budget.weights.0 as usize)?,
             weights_used: 0,
             weights_filled: 0,
             buffers: vec![Region::huge("activations", shape.activations)?],
-            need: Need::default(),
             matrices: Vec::new(),
-            pool: Pool::new(&capacity, shape.cached)?,
+            pools: shape.cached.iter().enumerate().map(pool).collect::<Result<_, _>>()?,
             layers: Vec::new(),
             ops: Vec::new(),
             writers: 0,
@@ -94,18 +105,28 @@ impl<'a> Loader<'a> {
         loader.finish(head)
     }
 
-    /// Starts the next layer. `{layer}` in a tensor's name stands for its number.
-    pub fn begin_layer(&mut self) {
-        self.layers.push(Vec::new());
+    /// Starts the next layer, whose stores are in `group` and have these forms, heads and widths.
+    /// `{layer}` in a tensor's name stands for its number.
+    pub fn begin_layer(
+        &mut self,
+        group: usize,
+        stores: &[(Form, usize, usize)],
+    ) -> Result<(), Error> {
+        let pool = self.pools.get_mut(group).ok_or(Error::Plan("the number of groups"))?;
+        let plane = |&(form, heads, dim)| {
+            pool.plane(Strip::new(form, dim, self.shape.precision), heads).map(Arc::new)
+        };
+        let planes = stores.iter().map(plane).collect::<Result<_, _>>()?;
+        self.layers.push(Layer { group, planes, first_op: self.ops.len() });
+        Ok(())
     }
 
     fn finish(self, head: Head) -> Result<Box<dyn Backend>, Error> {
-        let Loader {
-            shape, capacity, kernels, threads, need, matrices, layers, ops, writers, ..
-        } = self;
-        if self.weights_used != self.weights.bytes() || !self.pool.is_full() {
+        let Loader { shape, capacity, kernels, threads, matrices, layers, ops, writers, .. } = self;
+        if self.weights_used != self.weights.bytes() || !self.pools.iter().all(Pool::is_full) {
             return Err(Error::Plan("the size of the weights or of the pool"));
         }
+        let need = shape.need;
         let scratch = Region::new("scratch", need.bytes())?;
         let lane = need.lane * MAX_THREADS / threads.count() / LINE * LINE;
         let need = Need { lane, ..need };
@@ -114,7 +135,7 @@ impl<'a> Loader<'a> {
             ops,
             writers,
             head,
-            pool: self.pool,
+            pools: self.pools,
             layers,
             weights: self.weights,
             weights_filled: self.weights_filled,
@@ -123,18 +144,12 @@ impl<'a> Loader<'a> {
         Ok(Box::new(Cpu::new(capacity, shape, machine, model)?))
     }
 
-    pub(crate) fn push(&mut self, op: impl Op + 'static, need: Need) {
+    pub(crate) fn push(&mut self, op: impl Op + 'static) {
         self.ops.push(Box::new(op));
-        self.plan(need);
-    }
-
-    /// Makes room for what an op needs while it runs.
-    pub(crate) fn plan(&mut self, need: Need) {
-        self.need = self.need.or(need);
     }
 
     /// The bytes of one value at the precision.
-    pub(crate) fn element(&self) -> usize {
+    fn element(&self) -> usize {
         self.shape.precision.bytes()
     }
 
@@ -177,29 +192,26 @@ impl<'a> Loader<'a> {
         Ok(rows)
     }
 
-    /// Adds a plane to this layer, for the op that is pushed next to write.
-    pub(crate) fn new_plane(
+    /// As [`Loader::plane`], for the op that is pushed next to write.
+    pub(crate) fn written_plane(
         &mut self,
-        form: Form,
+        store: usize,
         heads: usize,
         dim: usize,
     ) -> Result<Arc<Plane>, Error> {
-        let strip = Strip::new(form, dim, self.shape.precision);
-        let plane = Arc::new(self.pool.plane(strip, heads)?);
-        self.layers.last_mut().ok_or(Error::Plan("the layers"))?.push(Arc::clone(&plane));
         self.writers = self.ops.len() + 1;
-        Ok(plane)
+        self.plane(store, heads, dim)
     }
 
-    /// This layer's plane number `index`, which must have this shape.
+    /// This layer's store of that number, which must have this shape.
     pub(crate) fn plane(
         &self,
-        index: usize,
+        store: usize,
         heads: usize,
         dim: usize,
     ) -> Result<Arc<Plane>, Error> {
         let shape = (heads, self.shape.precision.words(dim));
-        let plane = self.layers.last().and_then(|planes| planes.get(index));
+        let plane = self.layers.last().and_then(|layer| layer.planes.get(store));
         plane
             .filter(|plane| (plane.heads, plane.strip.words) == shape)
             .cloned()
@@ -207,7 +219,7 @@ impl<'a> Loader<'a> {
     }
 
     fn name(&self, template: &str) -> String {
-        template.replace("{layer}", &self.layers.len().saturating_sub(1).to_string())
+        tensor_name(template, self.layers.len().saturating_sub(1), self.expert)
     }
 
     fn reserve(&mut self, bytes: usize) -> Result<*mut u8, Error> {
@@ -226,7 +238,7 @@ impl<'a> Loader<'a> {
         for &(name, length) in parts {
             values.extend(self.checkpoint.vector(&self.name(name), length)?);
         }
-        let start = self.reserve(cpu::floats(values.len()))?.cast::<f32>();
+        let start = self.reserve(layout::floats(values.len()))?.cast::<f32>();
         // SAFETY: that much was just reserved.
         unsafe { start.copy_from_nonoverlapping(values.as_ptr(), values.len()) };
         Ok(Vector(Rows { start, stride: 0, width: values.len() }))

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use memmap2::{MmapOptions, MmapRaw};
-use plimsoll_capacity::cpu::{LINE, lines};
+use plimsoll_cpu_layout::{LINE, lines};
 
 use crate::Error;
 

@@ -3,8 +3,9 @@
 use std::array::from_fn;
 
 use half::bf16;
-use plimsoll_capacity::cpu::{Format, PANEL};
 use plimsoll_checkpoint::{FP8_BLOCK, Fp8Matrix, Matrix, Weights};
+use plimsoll_cpu_layout::{Format, PANEL};
+use plimsoll_ir::Element;
 
 use crate::kernels::integer;
 use crate::{Error, Precision};
@@ -203,14 +204,9 @@ pub fn read_output(
             (Format::Int8, _) => from_fn(|i| {
                 f32::from(byte(integer::byte_at(i, output)).cast_signed()) * half(block, output)
             }),
-            (Format::Fp8, _) => from_fn(|i| e4m3(byte(i * PANEL + output)) * full(block, 0)),
+            (Format::Fp8, _) => from_fn(|i| {
+                Element::E4m3.number(&[byte(i * PANEL + output)]) as f32 * full(block, 0)
+            }),
         };
     }
-}
-
-fn e4m3(byte: u8) -> f32 {
-    let (exponent, fraction) = (i32::from(byte >> 3 & 15), f32::from(byte & 7) / 8.0);
-    let magnitude =
-        if exponent == 0 { fraction / 64.0 } else { (1.0 + fraction) * 2f32.powi(exponent - 7) };
-    if byte & 0x80 == 0 { magnitude } else { -magnitude }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use plimsoll_capacity::cpu::{Format, PANEL};
+use plimsoll_cpu_layout::{Format, PANEL};
 
 use crate::kernels::{Ahead, Kernels, Product, Sides};
 use crate::memory::{Rows, Scratch};

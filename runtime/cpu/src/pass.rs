@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use plimsoll_capacity::cpu::{Need, STRIP};
-use plimsoll_engine::step::{PageRef, Step};
+use plimsoll_cpu_layout::{Need, STRIP};
+use plimsoll_engine::step::{Span, Step, Table};
 
 use crate::cache::Plane;
 use crate::kernels::Kernels;
@@ -108,31 +108,36 @@ impl Pass<'_> {
         unsafe { self.machine.scratch.part(0, self.machine.need.shared) }
     }
 
-    fn table(&self, span: usize) -> &[PageRef] {
-        let pages = &self.step.spans[span].pages;
-        &self.step.pages[pages.start as usize..pages.end as usize]
-    }
-
-    /// The span's page table, unless one of its stamps has failed.
+    /// The span's pages of `plane`, unless one of its stamps has failed.
     #[inline]
-    pub(crate) fn pages(&self, span: usize) -> Option<&[PageRef]> {
-        (!self.bad[span].load(Relaxed)).then(|| self.table(span))
+    pub(crate) fn pages(&self, span: usize, plane: &Plane) -> Option<Table<'_>> {
+        let table = || self.step.table(&self.step.spans[span], plane.group, plane.page());
+        (!self.bad[span].load(Relaxed)).then(table)
     }
 
-    /// Stamps this step's rows in `plane`, before they are written.
+    /// Zeroes and unstamps the spans' rows to discard in `plane`, and stamps this step's, before they
+    /// are written.
     pub(crate) fn claim(&self, plane: &Plane) {
-        self.check(|pages, positions| plane.claim(pages, positions));
+        self.check(plane, |pages, span| {
+            let Range { start, end } = span.positions();
+            let discarded = start..start + span.discard as usize;
+            // SAFETY: ops run one at a time, and this one has started no thread yet.
+            (discarded.is_empty() || unsafe { plane.discard(pages, discarded) })
+                && plane.claim(pages, start..end)
+        });
     }
 
-    /// Checks the stamps of every row up to this step's last in `plane`, before any is read.
+    /// Checks the stamps of every row that this step's rows read in `plane`, before any is read.
     pub(crate) fn verify(&self, plane: &Plane) {
-        self.check(|pages, positions| plane.holds(pages, positions.end));
+        self.check(plane, |pages, span| {
+            let Range { start, end } = span.positions();
+            plane.holds(pages, plane.keep.first_row(start)..end)
+        });
     }
 
-    fn check(&self, passes: impl Fn(&[PageRef], Range<usize>) -> bool) {
+    fn check(&self, plane: &Plane, passes: impl Fn(Table, &Span) -> bool) {
         for (index, span) in self.step.spans.iter().enumerate() {
-            let positions = span.position as usize..span.position as usize + span.rows.len();
-            if self.pages(index).is_some_and(|pages| !passes(pages, positions)) {
+            if self.pages(index, plane).is_some_and(|pages| !passes(pages, span)) {
                 self.bad[index].store(true, Relaxed);
             }
         }
@@ -145,7 +150,7 @@ impl Pass<'_> {
     #[inline]
     pub(crate) unsafe fn store(&self, plane: &Plane, row: usize, head: usize, words: &[u32]) {
         let Place { span, position } = self.places[row];
-        if let Some(pages) = self.pages(span) {
+        if let Some(pages) = self.pages(span, plane) {
             // SAFETY: the step's pages exist; the rest is the caller's contract.
             unsafe {
                 plane.strip.put(plane.strip_at(pages, head, position), position % STRIP, words)

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use plimsoll_capacity::cpu::{Format, LINE};
+use plimsoll_cpu_layout::{Format, LINE};
 use plimsoll_engine::backend::Peak;
 
 use crate::isa::prefetch;

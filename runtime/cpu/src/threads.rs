@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use plimsoll_capacity::cpu::MAX_THREADS;
+use plimsoll_cpu_layout::MAX_THREADS;
 
 use crate::Error;
 

@@ -7,12 +7,13 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use plimsoll_capacity::Capacity;
+use plimsoll_capacity::{Capacity, Group, Keep, Tokens};
 use plimsoll_checkpoint::Weights;
 use plimsoll_cuda_program::{Count, Program, wire};
 use plimsoll_engine::backend::{
     Allocated, Backend, BackendInfo, Check, Depth, Fault, Fill, TransferError,
 };
+use plimsoll_engine::probe::Probe;
 use plimsoll_engine::step::{PageRef, Step, StepLimits, StepOutput};
 
 use crate::device::{self, Counts, Device};
@@ -33,7 +34,9 @@ struct Flight {
 pub struct Cuda {
     pub program: Program,
     pub devices: Vec<Device>,
-    info: BackendInfo,
+    pub info: BackendInfo,
+    /// The device on which a self-test is taking a step op by op, and that step's sizes.
+    pub probed: (usize, Counts),
     idle: Vec<Flight>,
     /// Oldest first.
     flying: VecDeque<Flight>,
@@ -46,20 +49,31 @@ pub struct Cuda {
 
 /// Holds hand-written proofs to the kernels that they are used with.
 fn check_proof(program: &Program, capacity: &Capacity) -> Result<(), Error> {
-    let shape = (program.context.into(), program.page.into(), program.stages.len());
-    let proved = (capacity.context().0, capacity.page().0, capacity.devices().len());
+    let keeps: Vec<Keep> = capacity.groups().iter().map(|group| group.keep).collect();
+    let shape =
+        (program.context.into(), program.page.into(), program.stages.len(), &program.groups);
+    let proved = (capacity.context().0, capacity.page().0, capacity.devices().len(), &keeps);
     if shape != proved {
         let message =
-            format!("context, page and devices are {shape:?}, and {proved:?} were proved");
+            format!("context, page, devices and groups are {shape:?}, and {proved:?} were proved");
         return Err(Error::Mismatch(message));
+    }
+    let most =
+        |keep| Group::most(keep, capacity.context(), Tokens(program.chunk.into()), capacity.page());
+    if capacity.groups().iter().any(|group| group.most > most(group.keep)) {
+        return Err(Error::Mismatch("a sequence may hold more pages than a step can list".into()));
     }
     for (stage, budget) in capacity.devices().iter().enumerate() {
         let sizes = [
             ("weights", program.weight_bytes(stage), budget.weights),
-            ("a page", program.page_bytes(stage), budget.page_bytes),
             ("scratch", program.scratch_bytes(stage), budget.scratch),
         ];
-        if let Some((what, needed, proved)) = sizes.iter().find(|size| size.1 > size.2.0) {
+        let pages = capacity.groups().iter().enumerate();
+        let pages = pages
+            .map(|(at, group)| ("a page", program.page_bytes(stage, at), group.page_bytes[stage]));
+        if let Some((what, needed, proved)) =
+            sizes.into_iter().chain(pages).find(|size| size.1 > size.2.0)
+        {
             let message = format!("GPU {stage} needs {needed} bytes for {what}, not {}", proved.0);
             return Err(Error::Mismatch(message));
         }
@@ -142,8 +156,9 @@ impl Cuda {
             idle: (0..info.in_flight).map(flight).collect::<Result<_, Fault>>()?,
             flying: VecDeque::with_capacity(info.in_flight),
             slots_sent: Event::new(last)?,
-            staging: Pinned::new(last, pages::staging_bytes(&program, capacity.allocated().0))?,
+            staging: Pinned::new(last, pages::staging_bytes(&program, &capacity))?,
             fault: None,
+            probed: Default::default(),
             info,
             program,
             devices,
@@ -152,7 +167,7 @@ impl Cuda {
 
     pub fn pool(&mut self) -> Pool<'_> {
         let Cuda { program, devices, info, staging, .. } = self;
-        Pool { program, devices, pages: info.capacity.allocated().0, staging }
+        Pool { program, devices, info, staging }
     }
 
     fn healthy(&self) -> Result<(), Fault> {
@@ -210,7 +225,7 @@ impl Cuda {
         let copy = |offset, bytes| from.scratch.copy_to(&to.scratch, offset, bytes, &to.gpu);
         to.gpu.wait_for(&from.computed)?;
         copy(self.program.buffers.bad, 4 * u64::from(counts.of(Count::Spans)))?;
-        for values in &self.program.carried {
+        for values in self.program.carried.iter().map(|value| self.program.values[value]) {
             let rows = u64::from(counts.of(Count::Rows));
             copy(values.offset, rows * values.stride * values.format.bytes())?;
         }
@@ -223,18 +238,23 @@ impl Backend for Cuda {
         &self.info
     }
 
+    fn keep(&self, layer: usize) -> Keep {
+        self.program.groups[self.program.block(layer).group]
+    }
+
     fn submit(&mut self, step: &Step) -> Result<(), Fault> {
         self.healthy()?;
         let too_many = || Fault("the engine submitted more steps than may be in flight".to_owned());
-        let pages = self.info.capacity.allocated().0;
         let flight = self.idle.last_mut().ok_or_else(too_many)?;
-        let encoded = encode(step, &self.program, pages, flight.input.words())?;
+        let encoded = encode(step, &self.program, &self.info, flight.input.words())?;
         let mut flight = self.idle.pop().ok_or_else(too_many)?;
         flight.counts = encoded.counts;
         let carries = step.spans.iter().any(|span| span.carried);
         // SAFETY: the flight stays in `flying`, even if queueing fails, until `complete` has waited
-        // for it or `drop` for every stream.
-        let queued = unsafe { self.queue(&mut flight, &encoded, carries) };
+        // for it or `drop` for every stream. `encode` checked the step.
+        let queued = unsafe {
+            self.pool().discard(step).and_then(|()| self.queue(&mut flight, &encoded, carries))
+        };
         self.flying.push_back(flight);
         self.fault = queued.err();
         self.healthy()
@@ -251,8 +271,8 @@ impl Backend for Cuda {
         Ok(())
     }
 
-    fn scrub(&mut self, pages: &[PageRef], fill: Fill) -> Result<(), Fault> {
-        self.pool().scrub(pages, fill)
+    fn scrub(&mut self, group: usize, pages: &[PageRef], fill: Fill) -> Result<(), Fault> {
+        self.pool().scrub(group, pages, fill)
     }
 
     fn export(
@@ -277,6 +297,10 @@ impl Backend for Cuda {
 
     fn selftest(&mut self, depth: Depth) -> Result<Vec<Check>, Fault> {
         selftest::run(self, depth)
+    }
+
+    fn probe(&mut self) -> Option<&mut dyn Probe> {
+        Some(self)
     }
 }
 

@@ -28,9 +28,17 @@ impl Counts {
 pub struct Placement {
     pub layer: Option<usize>,
     weights: u64,
-    /// In the pool, which is `[layer][page][row]` and then the stamps, `[page][layer]`.
+    /// In the pool, which is `[layer][page][row]` and then each group's stamps, `[page][layer]`.
     pub rows: u64,
-    pub stamps: u64,
+    /// From the start of its group's stamps.
+    stamp: u64,
+}
+
+/// A group's stamps on one device.
+#[derive(Clone, Copy)]
+struct Stamps {
+    start: u64,
+    layers: u64,
 }
 
 impl Placement {
@@ -52,7 +60,7 @@ pub struct Device {
     pub weights: Buffer,
     pub pool: Buffer,
     pub scratch: Buffer,
-    pub layers: u64,
+    stamps: Vec<Stamps>,
     placements: Vec<Placement>,
     /// The latest step's activations are ready for the next device.
     pub computed: Event,
@@ -64,7 +72,9 @@ pub struct Device {
 pub fn allocation(program: &Program, stage: usize, capacity: &Capacity) -> Allocated {
     Allocated {
         weights: program.weight_bytes(stage),
-        pool: capacity.allocated().0 * program.page_bytes(stage),
+        pool: (capacity.groups().iter().enumerate())
+            .map(|(index, group)| group.allocated().0 * program.page_bytes(stage, index))
+            .sum(),
         scratch: program.scratch_bytes(stage),
     }
 }
@@ -100,17 +110,23 @@ impl Device {
         capacity: &Capacity,
     ) -> Result<Device, Fault> {
         let bytes = allocation(program, stage, capacity);
-        let tokens = capacity.allocated().0 * u64::from(program.page);
-        let first_stamp = tokens * program.token_bytes(stage);
-        let (mut weights, mut rows) = (0, 0);
+        let pages = |group: usize| capacity.groups()[group].allocated().0;
+        let (mut weights, mut rows, mut layers) = (0, 0, vec![0; program.groups.len()]);
         let place = |(section, layer): (&Section, Option<usize>)| {
-            let within = layer.map_or(0, |layer| layer - program.stages[stage].layers.start);
-            let stamps = first_stamp + within as u64 * wire::STAMP_BYTES;
-            let placement = Placement { layer, weights, rows, stamps };
+            let stamp = layer.map_or(0, |_| layers[section.group] * wire::STAMP_BYTES);
+            let placement = Placement { layer, weights, rows, stamp };
             weights += section.weight_bytes;
-            rows += tokens * section.row_bytes;
+            rows += pages(section.group) * u64::from(program.page) * section.row_bytes;
+            layers[section.group] += u64::from(layer.is_some());
             placement
         };
+        let placements = program.sections(stage).map(place).collect();
+        let stamps = |(group, layers): (usize, u64)| {
+            let start = rows;
+            rows += pages(group) * layers * wire::STAMP_BYTES;
+            Stamps { start, layers }
+        };
+        let stamps = layers.into_iter().enumerate().map(stamps).collect();
         let load = |(kernel, cubin): (&Kernel, &&[u8])| {
             Function::load(&gpu, kernel, cubin).map_err(during(&kernel.name))
         };
@@ -121,8 +137,8 @@ impl Device {
             weights: Buffer::new(&gpu, bytes.weights)?,
             pool: Buffer::new(&gpu, bytes.pool)?,
             scratch: Buffer::new(&gpu, bytes.scratch)?,
-            layers: program.stages[stage].layers.len() as u64,
-            placements: program.sections(stage).map(place).collect(),
+            stamps,
+            placements,
             computed: Event::new(&gpu)?,
             received: Event::new(&gpu)?,
             gpu,
@@ -170,7 +186,7 @@ impl Device {
         unsafe {
             match graph {
                 Some((_, graph)) if counts.of(Count::Tiles) == 0 => graph.launch(),
-                _ => self.queue_all(program, counts),
+                Some(_) | None => self.queue_all(program, counts),
             }
         }
     }
@@ -212,14 +228,16 @@ impl Device {
         Ok(())
     }
 
-    fn field(&self, argument: Argument, placement: &Placement) -> u64 {
+    pub fn field(&self, argument: Argument, placement: &Placement) -> u64 {
         match argument {
             Argument::Number(number) => number,
             Argument::Scratch(offset) => self.scratch.address(offset, 0),
             Argument::Weight(address) => self.weights.address(placement.offset(address), 0),
             Argument::Rows => self.pool.address(placement.rows, 0),
-            Argument::Stamps => self.pool.address(placement.stamps, 0),
-            Argument::Layers => self.layers,
+            Argument::Stamps(group) => {
+                self.pool.address(self.stamps[group].start + placement.stamp, 0)
+            }
+            Argument::Layers(group) => self.stamps[group].layers,
         }
     }
 }

@@ -1,12 +1,13 @@
 //! Writes a step as the records that kernels read, and reads their results.
-//!
-//! Kernels trust those records, so every index in a step is checked here.
 
 use std::ops::Range;
 
-use plimsoll_cuda_program::{Count, Program, wire};
-use plimsoll_engine::backend::Fault;
-use plimsoll_engine::step::{MAX_TOP, Pick, Sample, Sampled, Span, Step, StepOutput};
+use plimsoll_cuda_program::wire::{self, Record};
+use plimsoll_cuda_program::{Count, Program};
+use plimsoll_engine::backend::{BackendInfo, Fault};
+use plimsoll_engine::step::{
+    Adjustment, Draw, MAX_TOP, PageRef, Pick, Sample, Sampled, Span, Step, StepOutput,
+};
 
 use crate::device::Counts;
 
@@ -19,63 +20,6 @@ pub struct Encoded {
     pub sampling: [Range<u64>; 2],
 }
 
-fn require(holds: bool, otherwise: &str) -> Result<(), Fault> {
-    holds
-        .then_some(())
-        .ok_or_else(|| Fault(format!("the engine built an invalid step: {otherwise}")))
-}
-
-fn within(range: &Range<u32>, length: usize) -> bool {
-    range.start <= range.end && range.end as usize <= length
-}
-
-fn check(step: &Step, program: &Program, pages: u64) -> Result<(), Fault> {
-    let (batch, vocab) = (program.batch as usize, program.vocab);
-    let (window, mask_words) =
-        (program.context.div_ceil(program.page), vocab.div_ceil(32) as usize);
-    let fits = (1..=program.chunk as usize).contains(&step.tokens.len())
-        && step.spans.len() <= batch
-        && step.samples.len() <= batch
-        && step.pages.len() <= batch * window as usize
-        && step.adjustments.len() <= wire::adjustments(vocab)
-        && step.masks.len() <= batch * mask_words;
-    require(fits, "it is empty or beyond the limits")?;
-    require(
-        step.pages.iter().all(|page| u64::from(page.id) < pages),
-        "a page is outside the pool",
-    )?;
-    let adjusted = step.adjustments.iter().map(|adjustment| adjustment.token);
-    let given = step.samples.iter().filter_map(|sample| match sample.pick {
-        Pick::Given(token) => Some(token),
-        _ => None,
-    });
-    let known = step.tokens.iter().copied().chain(adjusted).chain(given).all(|token| token < vocab);
-    require(known, "a token is outside the vocabulary")?;
-    let mut next = 0;
-    for span in &step.spans {
-        require(span.rows.start == next && span.rows.end > next, "the spans are out of order")?;
-        next = span.rows.end;
-        let end = u64::from(span.position) + span.rows.len() as u64;
-        require(end <= program.context.into(), "a span is beyond the window")?;
-        let covered = span.pages.len() as u64 * u64::from(program.page) >= end;
-        require(within(&span.pages, step.pages.len()) && covered, "a span lacks pages")?;
-        require((span.slot as usize) < wire::slots(program.batch), "a slot does not exist")?;
-    }
-    require(next as usize == step.tokens.len(), "the spans do not cover the rows")?;
-    // A graph is chosen by the rows, so a further sample would come back as an earlier step left it.
-    let ascending = step.samples.is_sorted_by(|one, next| one.row < next.row);
-    require(ascending, "the samples are out of order, or two have one row")?;
-    for sample in &step.samples {
-        let has_row = |span: &Span| span.rows.contains(&sample.row);
-        let valid = step.spans.get(sample.span as usize).is_some_and(has_row)
-            && within(&sample.adjustments, step.adjustments.len())
-            && sample.mask.is_none_or(|mask| (mask as usize) < step.masks.len() / mask_words)
-            && sample.logprobs.is_none_or(|count| usize::from(count) <= MAX_TOP);
-        require(valid, "a sample refers to something that the step lacks")?;
-    }
-    Ok(())
-}
-
 /// The host's image of scratch from `origin` on.
 struct Image<'a> {
     words: &'a mut [u32],
@@ -84,118 +28,124 @@ struct Image<'a> {
 
 impl Image<'_> {
     /// Writes records from `offset`, and returns the bytes that they fill.
-    fn put<const WORDS: usize>(
-        &mut self,
-        offset: u64,
-        records: impl IntoIterator<Item = [u32; WORDS]>,
-    ) -> Range<u64> {
+    fn put<R: Record>(&mut self, offset: u64, records: impl IntoIterator<Item = R>) -> Range<u64> {
         let start = ((offset - self.origin) / 4) as usize;
         let mut end = start;
         for record in records {
-            self.words[end..end + WORDS].copy_from_slice(&record);
-            end += WORDS;
+            record.put(&mut self.words[end..end + R::WORDS]);
+            end += R::WORDS;
         }
         offset..offset + 4 * (end - start) as u64
     }
+
+    /// Writes the records that name a group's pages, and returns the bytes of its tiles and splits.
+    fn put_paged(&mut self, step: &Step, program: &Program, group: usize) -> [Range<u64>; 2] {
+        let (buffers, page) = (program.buffers.groups[group], program.page);
+        let table = |span| step.table(span, group, page as usize);
+        // The work for all of each span's rows.
+        let spans = (0u32..).zip(&step.spans).map(|(index, span): (u32, &Span)| {
+            let pages = span.pages[group].start.wrapping_sub(table(span).first as u32);
+            let (row, rows, position) = (span.rows.start, span.rows.len() as u32, span.position);
+            (span, wire::Work { span: index, pages, row, rows, position, segment: 0 })
+        });
+        let span = |(_, wire::Work { pages, rows, position, .. })| wire::Span {
+            position,
+            pages,
+            page_count: (position + rows).div_ceil(page),
+        };
+        self.put(buffers.spans, spans.clone().map(span));
+        let rows = spans.clone().flat_map(|(span, all)| {
+            (span.position..).zip(span.rows.clone()).map(move |(position, row)| wire::Row {
+                token: if span.carried {
+                    wire::CARRIED | span.slot
+                } else {
+                    step.tokens[row as usize]
+                },
+                span: all.span,
+                position,
+                page: table(span).page((position / page) as usize).id,
+            })
+        });
+        self.put(buffers.rows, rows);
+
+        // Later rows and later segments have more keys, so they start first.
+        let works = spans.map(|(_, all)| all);
+        let tiles = works.clone().filter(|all| all.rows > 1).flat_map(|all| {
+            (0..all.rows).step_by(wire::TILE_ROWS as usize).rev().map(move |first| {
+                let rows = (all.rows - first).min(wire::TILE_ROWS);
+                wire::Work { row: all.row + first, rows, position: all.position + first, ..all }
+            })
+        });
+        let splits = works.filter(|all| all.rows == 1).flat_map(|all| {
+            (0..wire::segments(all.position + 1))
+                .rev()
+                .map(move |segment| wire::Work { segment, ..all })
+        });
+        [self.put(buffers.tiles, tiles), self.put(buffers.splits, splits)]
+    }
 }
 
-fn sample_record(sample: &Sample, step: &Step) -> [u32; wire::SAMPLE_WORDS] {
-    let [pick, token_or_top_k, temperature, top_p, min_p, uniform] = match sample.pick {
-        Pick::Given(token) => [0, token, 0, 0, 0, 0],
-        Pick::Greedy => [1, 0, 0, 0, 0, 0],
-        Pick::Draw(draw) => {
-            let [temperature, top_p, min_p] =
-                [draw.temperature, draw.top_p, draw.min_p].map(f32::to_bits);
-            [2, draw.top_k, temperature, top_p, min_p, draw.uniform]
-        }
+fn sample_record(sample: &Sample, step: &Step) -> wire::Sample {
+    let common = wire::Sample {
+        row: sample.row,
+        slot: step.spans[sample.span as usize].slot,
+        adjustments: sample.adjustments.start,
+        adjustments_end: sample.adjustments.end,
+        mask: sample.mask.unwrap_or(wire::NONE),
+        logprobs: sample.logprobs.map_or(wire::NONE, u32::from),
+        ..wire::Sample::default()
     };
-    let (row, slot, Range { start, end }) =
-        (sample.row, step.spans[sample.span as usize].slot, sample.adjustments.clone());
-    let mask = sample.mask.unwrap_or(wire::NONE);
-    let logprobs = sample.logprobs.map_or(wire::NONE, u32::from);
-    [
-        row,
-        slot,
-        pick,
-        token_or_top_k,
-        temperature,
-        top_p,
-        min_p,
-        uniform,
-        start,
-        end,
-        mask,
-        logprobs,
-    ]
+    match sample.pick {
+        Pick::Given(token) => wire::Sample { pick: wire::GIVEN, token_or_top_k: token, ..common },
+        Pick::Greedy => wire::Sample { pick: wire::GREEDY, ..common },
+        Pick::Draw(Draw { temperature, top_k: token_or_top_k, top_p, min_p, uniform }) => {
+            let pick = wire::DRAW;
+            wire::Sample { pick, token_or_top_k, temperature, top_p, min_p, uniform, ..common }
+        }
+    }
 }
 
-/// Writes `step` into `words`, which mirror scratch from `buffers.bad` to `buffers.end`. The pool
-/// has `pages` pages.
+/// Checks `step`, whose records the kernels will trust, and writes it into `words`, which mirror
+/// scratch from `buffers.bad` to `buffers.end`.
 pub fn encode(
     step: &Step,
     program: &Program,
-    pages: u64,
+    info: &BackendInfo,
     words: &mut [u32],
 ) -> Result<Encoded, Fault> {
-    check(step, program, pages)?;
-    let (buffers, page) = (&program.buffers, program.page);
+    step.check(info)?;
+    let buffers = &program.buffers;
     let mut image = Image { words, origin: buffers.bad };
-    let spans =
-        || (0u32..).zip(&step.spans).map(|(index, span)| (index, span, span.rows.len() as u32));
-
-    image.put(buffers.bad, spans().map(|_| [0]));
-    let span_record = |(_, span, rows): (_, &Span, u32)| {
-        [span.position, span.pages.start, (span.position + rows).div_ceil(page)]
-    };
-    image.put::<{ wire::SPAN_WORDS }>(buffers.spans, spans().map(span_record));
+    image.put(buffers.bad, step.spans.iter().map(|_| 0));
     image.put(buffers.samples, step.samples.iter().map(|sample| sample_record(sample, step)));
-    let rows = spans().flat_map(|(index, span, _)| {
-        (span.position..).zip(span.rows.clone()).map(move |(position, row)| {
-            let token =
-                if span.carried { wire::CARRIED | span.slot } else { step.tokens[row as usize] };
-            [token, index, position, step.pages[(span.pages.start + position / page) as usize].id]
-        })
-    });
-    image.put::<{ wire::ROW_WORDS }>(buffers.rows, rows);
+    // Every group has as many of each, and the last group's lie last.
+    let paged = (0..buffers.groups.len()).map(|group| image.put_paged(step, program, group));
+    let [tiles, splits] = paged.reduce(|_, later| later).unwrap_or_default();
 
-    // Later rows and later segments have more keys, so they start first.
-    let tiles = spans().filter(|(.., rows)| *rows > 1).flat_map(|(index, span, rows)| {
-        (0..rows).step_by(wire::TILE_ROWS as usize).rev().map(move |first| {
-            let length = (rows - first).min(wire::TILE_ROWS);
-            [index, span.pages.start, span.rows.start + first, length, span.position + first, 0]
-        })
-    });
-    let tiles = image.put::<{ wire::WORK_WORDS }>(buffers.tiles, tiles);
-    let splits = spans().filter(|(.., rows)| *rows == 1).flat_map(|(index, span, _)| {
-        let work =
-            move |segment| [index, span.pages.start, span.rows.start, 1, span.position, segment];
-        (0..wire::segments(span.position + 1)).rev().map(work)
-    });
-    let splits = image.put::<{ wire::WORK_WORDS }>(buffers.splits, splits);
-
-    let works = |bytes: &Range<u64>| (bytes.end - bytes.start) as usize / (4 * wire::WORK_WORDS);
+    let works = |bytes: &Range<u64>| (bytes.end - bytes.start) as usize / (4 * wire::Work::WORDS);
     let counts =
         [step.tokens.len(), step.spans.len(), step.samples.len(), works(&tiles), works(&splits)];
     let counts = Counts(counts.map(|count| count as u32));
     let check_stamps = plimsoll_engine::faults::check_stamps().into();
-    image.put(buffers.counts, counts.0.into_iter().chain([check_stamps]).map(|word| [word]));
+    image.put(buffers.counts, counts.0.into_iter().chain([check_stamps]));
 
-    let pages = step.pages.iter().map(|page| [page.id, page.generation]);
-    let adjustments =
-        step.adjustments.iter().map(|one| [one.token, one.repetition.to_bits(), one.add.to_bits()]);
+    let pages =
+        step.pages.iter().map(|&PageRef { id, generation }| wire::PageRef { id, generation });
+    let adjustment =
+        |&Adjustment { token, repetition, add }| wire::Adjustment { token, repetition, add };
     Ok(Encoded {
         counts,
-        common: [buffers.bad..splits.end, image.put::<{ wire::PAGE_WORDS }>(buffers.pages, pages)],
+        common: [buffers.bad..splits.end, image.put(buffers.pages, pages)],
         sampling: [
-            image.put::<{ wire::ADJUSTMENT_WORDS }>(buffers.adjustments, adjustments),
-            image.put(buffers.masks, step.masks.iter().map(|&word| [word])),
+            image.put(buffers.adjustments, step.adjustments.iter().map(adjustment)),
+            image.put(buffers.masks, step.masks.iter().copied()),
         ],
     })
 }
 
 /// Reads a step's results from `words`, which mirror scratch from `buffers.results`.
 pub fn decode(words: &[u32], program: &Program, counts: Counts, output: &mut StepOutput) {
-    const { assert!(wire::RESULT_WORDS == 2 + 2 * MAX_TOP) };
+    const { assert!(wire::MAX_TOP == MAX_TOP) };
     let sampled = |record: &[u32]| Sampled {
         token: Some(record[0]).filter(|&token| token != wire::NONE),
         logprob: f32::from_bits(record[1]),

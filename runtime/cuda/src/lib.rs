@@ -2,6 +2,7 @@
 //! it is not generic and knows no model family.
 
 #![allow(unsafe_code)]
+#![warn(clippy::wildcard_enum_match_arm)]
 
 mod backend;
 mod device;
@@ -10,6 +11,7 @@ mod encode;
 mod error;
 mod pack;
 mod pages;
+mod probe;
 mod selftest;
 mod switches;
 mod upload;

@@ -1,8 +1,7 @@
-//! Packs a checkpoint's matrices as `kernels/weights.cu` describes, and reads them back.
+//! Packs a checkpoint's matrices as `kernels/weights.cu` describes.
 
-use half::bf16;
 use plimsoll_checkpoint::Weights;
-use plimsoll_cuda_program::{Cut, Format, Matrix, STRIP, TILE, Tensor, Vector};
+use plimsoll_cuda_program::{Cut, Element, Matrix, TILE, Tensor, Vector};
 
 use crate::Error;
 
@@ -13,8 +12,7 @@ const FP8_BLOCK: usize = plimsoll_checkpoint::FP8_BLOCK;
 const SCALE_LIMIT: f32 = 128.0;
 
 fn name(tensor: &Tensor, layer: Option<usize>, expert: u64) -> String {
-    let name = tensor.name.replace("{expert}", &expert.to_string());
-    layer.map_or(name.clone(), |layer| name.replace("{layer}", &layer.to_string()))
+    plimsoll_ir::tensor_name(&tensor.name, layer.unwrap_or(0), expert as usize)
 }
 
 /// A vector as it lies on the device.
@@ -40,10 +38,10 @@ impl<'a> Part<'a> {
         weights: &'a Weights,
         name: String,
         tensor: &Tensor,
-        format: Format,
+        format: Element,
     ) -> Result<Self, Error> {
         let (rows, columns) = (tensor.rows as usize, tensor.columns as usize);
-        if format != Format::Fp8 {
+        if format != Element::E4m3 {
             return Ok(Part::Float(weights.matrix(&name, rows, columns)?));
         }
         let matrix = weights.fp8_matrix(&name, rows, columns)?;
@@ -54,10 +52,10 @@ impl<'a> Part<'a> {
     }
 
     /// Appends a row of `columns` numbers to `out`, as `format`.
-    fn read(&self, row: usize, columns: usize, format: Format, out: &mut Vec<u8>) {
+    fn read(&self, row: usize, columns: usize, format: Element, out: &mut Vec<u8>) {
         match self {
             Part::Fp8(matrix) => out.extend(&matrix.bytes()[row * columns..][..columns]),
-            Part::Float(matrix) if format == Format::F32 => {
+            Part::Float(matrix) if format == Element::F32 => {
                 let mut values = vec![0.0; columns];
                 matrix.read_f32(row, &mut values);
                 out.extend(values.iter().flat_map(|value| value.to_le_bytes()));
@@ -157,9 +155,9 @@ impl<'a> Source<'a> {
             for tile in 0..2 {
                 self.read_tile(self.matrix.order.first_row(2 * strip + tile as u64), &mut rows)?;
                 match self.matrix.format {
-                    Format::Fp8 => pack_tile::<1, 1>(&rows, tile, out),
-                    Format::Bf16 => pack_tile::<2, 4>(&rows, tile, out),
-                    Format::F32 | Format::U32 => pack_tile::<4, 8>(&rows, tile, out),
+                    Element::E4m3 | Element::I8 => pack_tile::<1, 1>(&rows, tile, out),
+                    Element::Bf16 => pack_tile::<2, 4>(&rows, tile, out),
+                    Element::F32 | Element::U32 => pack_tile::<4, 8>(&rows, tile, out),
                 }
             }
         }
@@ -185,12 +183,13 @@ impl<'a> Source<'a> {
 }
 
 /// Whether no number in `row`, which is whole 8-byte words, is NaN or infinite.
-fn all_finite(format: Format, row: &[u8]) -> bool {
+fn all_finite(format: Element, row: &[u8]) -> bool {
     // Such a number has all of `bits` set, so adding the lowest of them carries into its sign.
     let (bits, signs): (u64, u64) = match format {
-        Format::Fp8 => (0x7f7f_7f7f_7f7f_7f7f, 0x8080_8080_8080_8080),
-        Format::Bf16 => (0x7f80_7f80_7f80_7f80, 0x8000_8000_8000_8000),
-        Format::F32 | Format::U32 => (0x7f80_0000_7f80_0000, 0x8000_0000_8000_0000),
+        Element::E4m3 => (0x7f7f_7f7f_7f7f_7f7f, 0x8080_8080_8080_8080),
+        Element::Bf16 => (0x7f80_7f80_7f80_7f80, 0x8000_8000_8000_8000),
+        Element::F32 => (0x7f80_0000_7f80_0000, 0x8000_0000_8000_0000),
+        Element::I8 | Element::U32 => return true,
     };
     let carried = |word: &[u8; 8]| (u64::from_le_bytes(*word) & bits) + (signs - bits);
     row.as_chunks().0.iter().fold(0, |all, word| all | carried(word)) & signs == 0
@@ -215,58 +214,44 @@ fn pack_tile<const SIZE: usize, const UNIT: usize>(rows: &[u8], tile: usize, str
     }
 }
 
-/// The number that starts `bytes`. An fp8 number is unscaled.
-pub fn number(format: Format, bytes: &[u8]) -> f32 {
-    let word = || [bytes[0], bytes[1], bytes[2], bytes[3]];
-    match format {
-        Format::Bf16 => bf16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
-        Format::F32 => f32::from_le_bytes(word()),
-        Format::U32 => u32::from_le_bytes(word()) as f32,
-        Format::Fp8 => {
-            let (exponent, fraction) = (bytes[0] >> 3 & 15, bytes[0] & 7);
-            let steps = if exponent == 0 {
-                fraction.into()
-            } else {
-                (8 + u32::from(fraction)) << (exponent - 1)
-            };
-            (if bytes[0] >> 7 == 1 { -1.0 } else { 1.0 }) * steps as f32 / 512.0
-        }
-    }
-}
-
-/// Row `row` of a packed strip, given the strip's values and its scales.
-pub fn unpack_row(matrix: &Matrix, values: &[u8], scales: &[u8], row: u64) -> Vec<f32> {
-    let size = matrix.format.bytes();
-    let run = if matrix.format == Format::Fp8 { 1 } else { 2 };
-    let element = |column: u64| {
-        let (tile, lane) = (row / TILE, row % TILE / 2 * 4 + column % STRIP / 8);
-        let within = ((column % 8 / run * 2 + row % 2) * run + column % run) * size;
-        let vector = (column / STRIP * 2 + tile) * size + within / 16;
-        let value =
-            number(matrix.format, &values[(512 * vector + 16 * lane + within % 16) as usize..]);
-        if matrix.format != Format::Fp8 {
-            return value;
-        }
-        value
-            * number(
-                Format::F32,
-                &scales[(column / matrix.scale_columns() * 8 + tile * 4) as usize..],
-            )
-    };
-    (0..matrix.columns).map(element).collect()
-}
-
 #[cfg(test)]
 mod tests {
-    use plimsoll_cuda_program::{Address, Order};
+    use half::bf16;
+    use plimsoll_cuda_program::{Address, Order, STRIP};
 
     use super::*;
 
-    fn stored(weights: &Weights, tensor: &Tensor, format: Format, row: u64) -> Vec<f32> {
+    fn number(format: Element, bytes: &[u8]) -> f32 {
+        format.number(bytes) as f32
+    }
+
+    /// Row `row` of a packed strip, given the strip's values and its scales.
+    fn unpack_row(matrix: &Matrix, values: &[u8], scales: &[u8], row: u64) -> Vec<f32> {
+        let size = matrix.format.bytes();
+        let run = if matrix.format == Element::E4m3 { 1 } else { 2 };
+        let element = |column: u64| {
+            let (tile, lane) = (row / TILE, row % TILE / 2 * 4 + column % STRIP / 8);
+            let within = ((column % 8 / run * 2 + row % 2) * run + column % run) * size;
+            let vector = (column / STRIP * 2 + tile) * size + within / 16;
+            let value =
+                number(matrix.format, &values[(512 * vector + 16 * lane + within % 16) as usize..]);
+            if matrix.format != Element::E4m3 {
+                return value;
+            }
+            value
+                * number(
+                    Element::F32,
+                    &scales[(column / matrix.scale_columns() * 8 + tile * 4) as usize..],
+                )
+        };
+        (0..matrix.columns).map(element).collect()
+    }
+
+    fn stored(weights: &Weights, tensor: &Tensor, format: Element, row: u64) -> Vec<f32> {
         let (row, rows, columns) = (row as usize, tensor.rows as usize, tensor.columns as usize);
         let name = name(tensor, Some(3), 1);
         let mut values = vec![0.0; columns];
-        if format == Format::Fp8 {
+        if format == Element::E4m3 {
             let matrix = weights.fp8_matrix(&name, rows, columns).unwrap();
             for (column, value) in values.iter_mut().enumerate() {
                 let scale = matrix.scales()[row / 128 * columns.div_ceil(128) + column / 128];
@@ -275,7 +260,7 @@ mod tests {
             return values;
         }
         weights.matrix(&name, rows, columns).unwrap().read_f32(row, &mut values);
-        if format == Format::Bf16 {
+        if format == Element::Bf16 {
             values.iter_mut().for_each(|value| *value = bf16::from_f32(*value).to_f32());
         }
         values
@@ -295,7 +280,7 @@ mod tests {
             (per_head, Cut::Transposed { period: 160 }, Order::Plain, 288, 128),
         ];
         for (parts, cut, order, rows, columns) in cases {
-            for format in [Format::Bf16, Format::F32, Format::Fp8] {
+            for format in [Element::Bf16, Element::F32, Element::E4m3] {
                 let (address, parts) = (Address::Own(0), parts.clone());
                 let matrix = Matrix { address, count: 2, rows, columns, format, parts, cut, order };
                 let source = Source::open(&matrix, 1, &weights, Some(3)).unwrap();
@@ -335,23 +320,14 @@ mod tests {
             })
         };
         for byte in 0..=u8::MAX {
-            assert!(holds(Format::Fp8, &[byte], byte & 0x7f != 0x7f), "{byte:#x}");
+            assert!(holds(Element::E4m3, &[byte], byte & 0x7f != 0x7f), "{byte:#x}");
         }
         for value in (0..=u16::MAX).map(bf16::from_bits) {
-            assert!(holds(Format::Bf16, &value.to_le_bytes(), value.is_finite()), "{value}");
+            assert!(holds(Element::Bf16, &value.to_le_bytes(), value.is_finite()), "{value}");
             assert!(
-                holds(Format::F32, &value.to_f32().to_le_bytes(), value.is_finite()),
+                holds(Element::F32, &value.to_f32().to_le_bytes(), value.is_finite()),
                 "{value}"
             );
-        }
-    }
-
-    #[test]
-    fn fp8_numbers_have_their_published_values() {
-        let cases =
-            [(0x01, 1.0 / 512.0), (0x08, 1.0 / 64.0), (0x38, 1.0), (0xc4, -3.0), (0x7e, 448.0)];
-        for (byte, value) in cases {
-            assert_eq!(number(Format::Fp8, &[byte]), value);
         }
     }
 }

@@ -1,9 +1,11 @@
-//! Scrubs, exports and imports pages. Lists of pages travel as kernel parameters, so a scrub needs
-//! no staging buffer and never makes the host wait.
+//! Scrubs pages, and discards, exports and imports their rows. Lists of pages travel as kernel
+//! parameters, so a scrub or a discard needs no staging buffer and never makes the host wait.
 
-use plimsoll_cuda_program::{Program, wire};
-use plimsoll_engine::backend::{Fault, Fill, TransferError};
-use plimsoll_engine::step::PageRef;
+use plimsoll_capacity::Capacity;
+use plimsoll_cuda_program::{Argument, Program, wire};
+use plimsoll_engine::backend::{BackendInfo, Fault, Fill, TransferError};
+use plimsoll_engine::faults::check_stamps;
+use plimsoll_engine::step::{PageRef, Step};
 
 use crate::device::{Device, Placement};
 use crate::driver::Pinned;
@@ -23,27 +25,40 @@ enum Action {
     Import,
 }
 
-/// `fields`, and then a full list of pages.
-fn parameter(fields: &[u64], pages: &[PageRef]) -> Vec<u64> {
-    let pages = pages.iter().map(|page| u64::from(page.id) | u64::from(page.generation) << 32);
-    let mut all: Vec<u64> = fields.iter().copied().chain(pages).collect();
+fn word(low: u32, high: u32) -> u64 {
+    u64::from(low) | u64::from(high) << 32
+}
+
+fn listed(pages: &[PageRef]) -> Vec<u64> {
+    pages.iter().map(|page| word(page.id, page.generation)).collect()
+}
+
+/// `fields`, and then `list` at its full length.
+fn parameter(fields: &[u64], list: &[u64]) -> Vec<u64> {
+    let mut all = [fields, list].concat();
     all.resize(fields.len() + wire::PAGES_A_LAUNCH, 0);
     all
+}
+
+/// The first fields of every kernel here: where a layer's rows and stamps are, and its group's layers.
+fn cache(device: &Device, placement: &Placement, group: usize) -> [u64; 3] {
+    [Argument::Rows, Argument::Stamps(group), Argument::Layers(group)]
+        .map(|it| device.field(it, placement))
 }
 
 /// The pool of every device.
 pub struct Pool<'a> {
     pub program: &'a Program,
     pub devices: &'a [Device],
-    /// The pages that it has.
-    pub pages: u64,
+    pub info: &'a BackendInfo,
     pub staging: &'a mut Pinned,
 }
 
 /// The size of the staging buffer.
-pub fn staging_bytes(program: &Program, pages: u64) -> u64 {
+pub fn staging_bytes(program: &Program, capacity: &Capacity) -> u64 {
     let row_bytes = program.blocks.iter().map(|block| block.row_bytes).max().unwrap_or(0);
     let page_bytes = u64::from(program.page) * row_bytes;
+    let pages = capacity.groups().iter().map(|group| group.allocated().0).fold(0, u64::max);
     let pages = pages.min(wire::PAGES_A_LAUNCH as u64);
     FIRST_ROW as u64 + (pages * page_bytes).min(STAGED_BYTES).max(page_bytes)
 }
@@ -52,18 +67,15 @@ pub fn staging_bytes(program: &Program, pages: u64) -> u64 {
 struct Layer<'a> {
     device: &'a Device,
     placement: &'a Placement,
+    group: usize,
     row_bytes: usize,
     /// The pages that one launch can move.
     at_once: usize,
 }
 
 impl<'a> Pool<'a> {
-    fn holds(&self, pages: &[PageRef]) -> bool {
-        pages.iter().all(|page| u64::from(page.id) < self.pages)
-    }
-
-    pub fn scrub(&self, pages: &[PageRef], fill: Fill) -> Result<(), Fault> {
-        if !self.holds(pages) {
+    pub fn scrub(&self, group: usize, pages: &[PageRef], fill: Fill) -> Result<(), Fault> {
+        if !self.info.has_pages(group, pages) {
             return Err(Fault("the engine asked to scrub a page outside the pool".to_owned()));
         }
         let fill = match fill {
@@ -71,21 +83,62 @@ impl<'a> Pool<'a> {
             Fill::NaN => u32::MAX.into(),
             Fill::Keep => u64::MAX,
         };
-        for device in self.devices {
+        // SAFETY: these are the setting and the entries of `Scrub`, and the pages are in the pool.
+        unsafe { self.in_every_layer(self.program.scrub, group, fill, &listed(pages), 1) }
+    }
+
+    /// Queues the zeroing and unstamping of the rows that a step's spans discard.
+    ///
+    /// # Safety
+    /// The step has passed its check.
+    pub unsafe fn discard(&self, step: &Step) -> Result<(), Fault> {
+        let (page, kernel) = (self.program.page, self.program.discard);
+        for group in 0..self.program.groups.len() {
+            let mut list = Vec::new();
+            for span in step.spans.iter().filter(|span| span.discard > 0) {
+                let own =
+                    step.table(span, group, page as usize).page((span.position / page) as usize);
+                let kept = span.position % page;
+                list.extend([word(own.id, own.generation), word(kept, kept + span.discard)]);
+            }
+            // SAFETY: these are the setting and the entries of `Discard`, and the check found the pages
+            // in the pool and the rows in their pages.
+            unsafe { self.in_every_layer(kernel, group, check_stamps().into(), &list, 2) }?;
+        }
+        Ok(())
+    }
+
+    /// Launches a kernel on each entry of `list`, which has `words` words, in a group's every layer.
+    ///
+    /// # Safety
+    /// The kernel's parameter is `Scrub`'s but for the meaning of `setting` and of the entries, and
+    /// those are valid for it.
+    unsafe fn in_every_layer(
+        &self,
+        kernel: usize,
+        group: usize,
+        setting: u64,
+        list: &[u64],
+        words: usize,
+    ) -> Result<(), Fault> {
+        let pages = self.info.capacity.groups()[group].allocated().0;
+        for device in self.devices.iter().filter(|_| !list.is_empty()) {
             let layers: Vec<_> =
                 device.sections(self.program).filter(|(_, at)| at.layer.is_some()).collect();
-            for run in layers.chunk_by(|one, next| one.0.row_bytes == next.0.row_bytes) {
+            let runs =
+                layers.chunk_by(|(a, _), (b, _)| (a.group, a.row_bytes) == (b.group, b.row_bytes));
+            for run in runs.filter(|run| run[0].0.group == group) {
                 let (section, first) = run[0];
                 let page_bytes = u64::from(self.program.page) * section.row_bytes;
-                let [rows, stamps] =
-                    [first.rows, first.stamps].map(|at| device.pool.address(at, 0));
                 let fields =
-                    [rows, stamps, device.layers, page_bytes, self.pages * page_bytes, fill];
-                for pages in pages.chunks(wire::PAGES_A_LAUNCH) {
-                    let grid = [pages.len() as u32, run.len() as u32, 1];
-                    let function = &device.functions[self.program.scrub];
-                    // SAFETY: these are the fields of `Scrub`, and the pages are in the pool.
-                    unsafe { function.launch(grid, &parameter(&fields, pages), false) }?;
+                    [cache(device, first, group), [page_bytes, pages * page_bytes, setting]]
+                        .concat();
+                for list in list.chunks(wire::PAGES_A_LAUNCH) {
+                    let grid = [(list.len() / words) as u32, run.len() as u32, 1];
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        device.functions[kernel].launch(grid, &parameter(&fields, list), false)
+                    }?;
                 }
             }
         }
@@ -138,13 +191,19 @@ impl<'a> Pool<'a> {
         let (page, row_bytes) =
             (self.program.page as usize, self.program.block(layer).row_bytes as usize);
         let pages = pages.get(..rows.div_ceil(page)).ok_or(TransferError::Shape)?;
-        if !self.holds(pages) || rows.checked_mul(row_bytes) != Some(bytes) {
+        let group = self.program.block(layer).group;
+        if !self.info.has_pages(group, pages) || rows.checked_mul(row_bytes) != Some(bytes) {
             return Err(TransferError::Shape);
         }
         let at_once = (self.staging.bytes().len() - FIRST_ROW) / (page * row_bytes);
-        let layer =
-            Layer { device, placement, row_bytes, at_once: at_once.min(wire::PAGES_A_LAUNCH) };
-        if plimsoll_engine::faults::check_stamps() {
+        let layer = Layer {
+            device,
+            placement,
+            group,
+            row_bytes,
+            at_once: at_once.min(wire::PAGES_A_LAUNCH),
+        };
+        if check_stamps() {
             let firsts = (0..rows).step_by(wire::PAGES_A_LAUNCH * page);
             for (pages, first) in pages.chunks(wire::PAGES_A_LAUNCH).zip(firsts) {
                 self.run(&layer, pages, (rows - first).min(pages.len() * page), check)?;
@@ -164,12 +223,13 @@ impl<'a> Pool<'a> {
         rows: usize,
         action: Action,
     ) -> Result<(), Fault> {
-        let Layer { device, placement, row_bytes, .. } = *layer;
+        let Layer { device, placement, group, row_bytes, .. } = *layer;
         let pages = &pages[..rows.div_ceil(self.program.page as usize)];
+        let [first_row, stamps, layers] = cache(device, placement, group);
         let fields = [
-            device.pool.address(placement.rows, 0),
-            device.pool.address(placement.stamps, 0),
-            device.layers,
+            first_row,
+            stamps,
+            layers,
             row_bytes as u64,
             rows as u64,
             action as u64,
@@ -180,7 +240,7 @@ impl<'a> Pool<'a> {
         // SAFETY: these are the fields of `Transfer`. `begin` found the pages in the pool and sized
         // the pieces for the staging buffer, which the host leaves alone until the wait ends.
         let launched = unsafe {
-            function.launch([pages.len() as u32, 1, 1], &parameter(&fields, pages), false)
+            function.launch([pages.len() as u32, 1, 1], &parameter(&fields, &listed(pages)), false)
         };
         launched.and(device.gpu.synchronise())
     }

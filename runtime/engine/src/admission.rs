@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use plimsoll_capacity::{Capacity, Pages, Share, Tokens, fits_window, share_of, tokens_in};
+use plimsoll_capacity::{Capacity, Share, Tokens, fits_window, share_of, tokens_in};
 
 use crate::faults::{self, Injection, injected};
 use crate::gate::{Gate, Place, TenantId};
@@ -29,7 +29,8 @@ pub struct Admitted {
 pub(crate) struct Ceilings {
     pub running: usize,
     pub queued: Option<u32>,
-    pub pages: usize,
+    /// Of each group's pool.
+    pub share: Share,
 }
 
 impl Admitted {
@@ -90,14 +91,15 @@ pub(crate) struct Admission {
 }
 
 impl Admission {
-    /// The tenant's part of the pool, in pages.
-    fn share(&self, tenant: &Tenant) -> Pages {
+    /// The tenant's part of the pool.
+    fn share(&self, tenant: &Tenant) -> Share {
         let own = tenant.limits.within(self.ceilings).kv_share.unwrap_or(Share::WHOLE);
-        share_of(self.capacity.pool(), own.min(self.capacity.promise().share))
+        own.min(self.capacity.promise().share)
     }
 
     pub fn window(&self, tenant: &Tenant) -> Tokens {
-        tokens_in(self.share(tenant), self.capacity.page()).min(self.capacity.context())
+        let pages = share_of(self.capacity.pool(), self.share(tenant));
+        tokens_in(pages, self.capacity.page()).min(self.capacity.context())
     }
 
     /// Also returns the tenant, if any, that must give up a place for this request.
@@ -128,7 +130,7 @@ impl Admission {
         let limits = Ceilings {
             running: limits.running.map_or(usize::MAX, |limit| limit as usize),
             queued: limits.queued,
-            pages: self.share(tenant).0 as usize,
+            share: self.share(tenant),
         };
         Ok((Admitted { place, limits, sequences, engine: self.secret }, displaced))
     }

@@ -6,10 +6,11 @@
 //! pool is all zeros: generation 0, no rows. Whatever writes rows first checks that the generation
 //! is the caller's and that the rows follow the last one written, then advances the count. Whatever
 //! reads rows first checks the generation and that the count covers them. On a mismatch nothing is
-//! read, and that sequence alone fails.
+//! read, and that sequence alone fails. A state's stamp counts the rows that it has taken in.
 
-use plimsoll_capacity::Capacity;
+use plimsoll_capacity::{Capacity, Group, Keep};
 
+use crate::probe::Probe;
 use crate::step::{PageRef, Step, StepLimits, StepOutput};
 
 /// A loaded model and its KV pool on one worker's devices.
@@ -17,17 +18,22 @@ pub trait Backend: Send {
     /// Facts that never change after loading.
     fn info(&self) -> &BackendInfo;
 
-    /// Starts a step that is within [`BackendInfo::limits`]. It may return before the step ends.
+    /// What a layer keeps of a sequence. The proof has a group for that.
+    fn keep(&self, layer: usize) -> Keep;
+
+    /// Starts a step, if it passes [`Step::check`]. It may return before the step ends.
     fn submit(&mut self, step: &Step) -> Result<(), Fault>;
 
     /// Waits for the oldest submitted step, and replaces `output` with its results.
     fn complete(&mut self, output: &mut StepOutput) -> Result<(), Fault>;
 
-    /// Fills the pages, in every layer, and stamps them with the given generation and no rows.
-    fn scrub(&mut self, pages: &[PageRef], fill: Fill) -> Result<(), Fault>;
+    /// Fills a group's pages, in its every layer, and stamps them with the given generation and no
+    /// rows.
+    fn scrub(&mut self, group: usize, pages: &[PageRef], fill: Fill) -> Result<(), Fault>;
 
     /// Copies one layer's first `rows` rows of `pages` to `out`, row after row. `out` is
-    /// `rows * row_bytes[layer]` long. The stamps are checked as for any read.
+    /// `rows * row_bytes[layer]` long. The stamps are checked as for any read. A state is one page
+    /// and one row's bytes, and `rows` is what its stamp counts.
     fn export(
         &mut self,
         pages: &[PageRef],
@@ -45,9 +51,14 @@ pub trait Backend: Send {
         data: &[u8],
     ) -> Result<(), TransferError>;
 
-    /// Runs every kernel against its plain twin. Call it before the first step; it leaves the pool
-    /// as new.
+    /// Checks what is the backend's own and no op of the graph, such as its sampler. Call it before
+    /// the first step; it leaves the pool as new.
     fn selftest(&mut self, depth: Depth) -> Result<Vec<Check>, Fault>;
+
+    /// Its ops one at a time, if it runs a graph. Use it only before the first step.
+    fn probe(&mut self) -> Option<&mut dyn Probe> {
+        None
+    }
 
     /// Does a moment of work that will spare a later step, while no step is waiting. Returns
     /// whether there may be more.
@@ -91,6 +102,18 @@ pub struct Allocated {
     pub scratch: u64,
 }
 
+impl Allocated {
+    /// What was proved of each device.
+    pub fn proved(capacity: &Capacity) -> Vec<Allocated> {
+        let device = |(device, budget): (usize, &plimsoll_capacity::Budget)| Allocated {
+            weights: budget.weights.0,
+            pool: Group::all_bytes(capacity.groups(), device).0,
+            scratch: budget.scratch.0,
+        };
+        capacity.devices().iter().enumerate().map(device).collect()
+    }
+}
+
 /// What a scrub leaves in a page's rows. The engine uses anything but `Zero` only under fault
 /// injection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,7 +150,7 @@ pub enum Depth {
     Full,
 }
 
-/// One kernel's distance from its plain twin.
+/// One kernel's distance from what it should compute.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Check {
     pub kernel: String,

@@ -8,7 +8,7 @@ use crate::backend::{Backend, Fault};
 use crate::mailbox::{Command, Mailbox};
 use crate::scheduler::Scheduler;
 use crate::step::{Step, StepOutput};
-use crate::{Health, PieceError, faults};
+use crate::{Drafter, Health, PieceError, faults};
 
 /// How much of the freed pages is scrubbed in one turn, beyond those that are needed at once. It
 /// bounds the pause that the end of a long request gives the other streams.
@@ -59,7 +59,8 @@ impl Driver {
         mailbox: Arc<Mailbox>,
     ) -> Self {
         let info = backend.info();
-        let (limits, window) = (info.limits, info.capacity.window().0 as usize);
+        let (limits, groups) = (info.limits, info.capacity.groups());
+        let window = groups.iter().map(|group| group.most.0 as usize).sum();
         let step = Step {
             tokens: Vec::with_capacity(limits.rows),
             spans: Vec::with_capacity(limits.sequences),
@@ -72,8 +73,8 @@ impl Driver {
             samples: Vec::with_capacity(limits.sequences),
             bad_stamps: Vec::with_capacity(limits.sequences),
         };
-        let page_bytes = info.capacity.devices().iter().map(|device| device.page_bytes.0).max();
-        let scrub_pages = SCRUB_BYTES.div_ceil(page_bytes.unwrap_or(1).max(1)) as usize;
+        let page_bytes = groups.iter().flat_map(|group| group.page_bytes).max().unwrap_or_default();
+        let scrub_pages = SCRUB_BYTES.div_ceil(page_bytes.0.max(1)) as usize;
         let commands = Vec::new();
         Driver {
             backend,
@@ -87,6 +88,11 @@ impl Driver {
             next_audit: Duration::ZERO,
             halted: false,
         }
+    }
+
+    /// Has streams run this drafter's guesses beside their own rows.
+    pub fn draft_with(&mut self, drafter: Box<dyn Drafter>) {
+        self.scheduler.drafter = Some(drafter);
     }
 
     /// Takes turns until the engine halts, sleeping whenever there is nothing to do.
@@ -149,7 +155,7 @@ impl Driver {
         }
 
         let scheduler = &self.scheduler;
-        if in_flight > 0 || scheduler.unsettled || scheduler.kv.pool.needs_scrub() {
+        if in_flight > 0 || scheduler.unsettled || scheduler.kv.needs_scrub() {
             return Ok(Next::Now);
         }
         if self.audited != scheduler.stats.steps && self.next_audit <= now {
@@ -173,11 +179,13 @@ impl Driver {
 
     /// Must come between handing out a page and any use of it.
     fn scrub(&mut self, more: usize) -> Result<(), Fault> {
-        if !self.scheduler.kv.pool.needs_scrub() {
+        if !self.scheduler.kv.needs_scrub() {
             return Ok(());
         }
         let began = self.now();
-        self.scheduler.kv.pool.scrub(more, |pages| self.backend.scrub(pages, faults::fill()))?;
+        for (group, shelf) in self.scheduler.kv.shelves.iter_mut().enumerate() {
+            shelf.pool.scrub(more, |pages| self.backend.scrub(group, pages, faults::fill()))?;
+        }
         let spent = self.now().saturating_sub(began);
         self.scheduler.stats.scrub_time += spent;
         Ok(())

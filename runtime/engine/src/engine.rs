@@ -12,7 +12,8 @@ use crate::mailbox::{Command, Mailbox};
 use crate::scheduler::{Scheduler, batch_size};
 use crate::sequence::SequenceId;
 use crate::{
-    Admitted, Event, Export, Health, HoldId, Rejection, Request, Settings, Sink, Stats, Tenant,
+    Admitted, Event, Export, Health, HoldId, Layer, Rejection, Request, Settings, Sink, Stats,
+    Tenant,
 };
 
 /// How long dropping the last handle waits for the backend to be released.
@@ -37,6 +38,7 @@ pub struct Engine(Arc<Inner>);
 
 struct Inner {
     info: BackendInfo,
+    layers: Arc<[Layer]>,
     admission: Admission,
     mailbox: Arc<Mailbox>,
     stall_after: Duration,
@@ -86,12 +88,15 @@ impl Engine {
         clock: impl Fn() -> Duration + Send + Sync + 'static,
     ) -> Result<(Engine, Driver), StartError> {
         let info = backend.info().clone();
-        check(&info)?;
+        let layer = |(layer, &row_bytes)| Layer { keep: backend.keep(layer), row_bytes };
+        let layers: Arc<[Layer]> = info.row_bytes.iter().enumerate().map(layer).collect();
+        check(&info, &layers)?;
         let mut secret = [0; 32];
         getrandom::fill(&mut secret).map_err(|error| std::io::Error::other(error.to_string()))?;
         let gate = Gate::new(settings.max_queued, batch_size(&info) as u32);
         let mailbox = Arc::new(Mailbox::new(Box::new(clock)));
-        let scheduler = Scheduler::new(&info, &settings, gate.clone(), mailbox.clone());
+        let scheduler =
+            Scheduler::new(&info, layers.clone(), &settings, gate.clone(), mailbox.clone());
         let driver = Driver::new(backend, scheduler, mailbox.clone());
         let admission = Admission {
             capacity: info.capacity,
@@ -102,12 +107,21 @@ impl Engine {
             gate,
         };
         let (stall_after, thread) = (settings.stall_after, Mutex::new(None));
-        Ok((Engine(Arc::new(Inner { info, admission, mailbox, stall_after, thread })), driver))
+        Ok((
+            Engine(Arc::new(Inner { info, layers, admission, mailbox, stall_after, thread })),
+            driver,
+        ))
     }
 
     /// The backend's fixed facts.
     pub fn info(&self) -> &BackendInfo {
         &self.0.info
+    }
+
+    /// What each layer hands over.
+    #[doc(hidden)]
+    pub fn layers(&self) -> &[Layer] {
+        &self.0.layers
     }
 
     /// Lets one tenant's prompts make a step of another's streams at most `slowdown` times as long.
@@ -218,21 +232,19 @@ fn start_up(driver: &mut Driver) {
     while !driver.scheduler.outbox.canary.has_started_up() && driver.turn() != Next::Never {}
 }
 
-fn check(info: &BackendInfo) -> Result<(), StartError> {
-    let promise = info.capacity.promise();
-    let budgets = info.capacity.devices().iter();
-    let proved: Vec<_> = budgets
-        .map(|b| Allocated { weights: b.weights.0, pool: b.pool(promise).0, scratch: b.scratch.0 })
-        .collect();
+fn check(info: &BackendInfo, layers: &[Layer]) -> Result<(), StartError> {
+    let proved = Allocated::proved(&info.capacity);
     if info.allocated != proved {
         return Err(StartError::NotAsProved { allocated: info.allocated.clone(), proved });
     }
     let limits = info.limits;
+    let has_pool = |layer: &Layer| info.capacity.group_of(layer.keep).is_some();
     let rules = [
         (info.vocab > 0, "the vocabulary is empty"),
         (limits.rows > 0 && limits.sequences > 0, "it takes no rows"),
         (limits.slots >= limits.sequences, "it has fewer slots than sequences"),
         (limits.adjustments >= info.vocab as usize, "one sequence's adjustments may not fit"),
+        (layers.iter().all(has_pool), "a layer's stores have no pool in the proof"),
         (info.in_flight > 0 && info.stages > 0, "it allows no step in flight"),
     ];
     rules.into_iter().find(|rule| !rule.0).map_or(Ok(()), |rule| Err(StartError::Limits(rule.1)))

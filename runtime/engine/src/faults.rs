@@ -6,7 +6,7 @@
 use plimsoll_capacity::Capacity;
 
 use crate::backend::Fill;
-use crate::transfer::{Import, Piece, Transfer};
+use crate::transfer::{Import, Layer, Piece, Transfer};
 
 /// A fault, or a defence turned off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,10 +80,11 @@ pub(crate) fn overflows_prefill(capacity: &Capacity, prompt: usize) -> Option<u6
 /// What the incident's prefill node did with a prompt that it had rejected.
 pub(crate) fn one_page_then_complete() -> Transfer {
     let source = |import: Import| {
-        let rows = import.rows.start..import.rows.end.min(import.rows.start + import.page);
-        for (layer, row_bytes) in import.row_bytes.iter().enumerate() {
+        for (layer, &Layer { keep, row_bytes }) in import.layers.iter().enumerate() {
+            let wanted = keep.handed(import.rows(), import.page);
+            let rows = wanted.start..wanted.end.min(wanted.start + import.page);
             let placeholder = vec![0; rows.len() * row_bytes];
-            import.write(Piece { layer, rows: rows.clone() }, placeholder, drop);
+            import.write(Piece { layer, rows }, placeholder, drop);
         }
         import.finish();
     };

@@ -7,6 +7,7 @@
 mod admission;
 pub mod backend;
 mod canary;
+mod draft;
 mod driver;
 mod engine;
 mod event;
@@ -15,6 +16,7 @@ mod gate;
 mod kv;
 mod mailbox;
 mod penalties;
+pub mod probe;
 mod rejection;
 mod request;
 pub mod sampling;
@@ -23,15 +25,17 @@ mod sequence;
 mod status;
 pub mod step;
 mod transfer;
+mod validity;
 
 pub use admission::Admitted;
+pub use draft::Drafter;
 pub use driver::{Driver, Next};
 pub use engine::{Engine, StartError, Submitted};
 pub use event::{Ended, Event, Failure, Finish, Sink, Token};
 pub use rejection::Rejection;
 pub use request::{Constraint, Request, Sampling, Tenant, TenantLimits};
 pub use status::{Health, Settings, Stats};
-pub use transfer::{Export, HoldId, Import, Piece, PieceError, Postponed};
+pub use transfer::{Export, HoldId, Import, Layer, Piece, PieceError, Postponed};
 
 #[cfg(test)]
 mod tests;

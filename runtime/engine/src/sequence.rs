@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use plimsoll_capacity::{Tokens, pages_for};
-
 use crate::gate::TenantId;
-use crate::kv::{Key, PageTable, Prefix};
+use crate::kv::{Key, Kv, Prefix, Reach, Tables};
 use crate::penalties::Penalties;
 use crate::sampling::uniform;
 use crate::step::{Draw, Pick};
@@ -15,15 +13,10 @@ use crate::{Ended, Failure, Finish, Request};
 /// Sequences are numbered in order of arrival. A request's are consecutive.
 pub(crate) type SequenceId = u64;
 
-/// The pages that `rows` occupy.
-pub(crate) fn pages(rows: usize, page: usize) -> usize {
-    pages_for(Tokens(rows as u64), Tokens(page as u64)).0 as usize
-}
-
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum State {
     Waiting,
-    /// It holds pages for a hand-off, and has written this many rows of each layer.
+    /// It holds pages for a hand-off, and awaits this row of each layer.
     Importing(Vec<usize>),
     Active,
     /// It gives up its pages, and waits again, once its steps have completed.
@@ -57,11 +50,15 @@ pub(crate) struct Sequence {
     /// Among its tenant's waiting sequences, the lowest starts first.
     pub priority: i64,
 
-    pub table: PageTable,
+    pub tables: Tables,
     /// Rows known to be in its pages. Attention's length comes from these and nothing else.
     pub written: usize,
     /// `written`, plus the rows of its steps in flight.
     pub scheduled: usize,
+    /// Guesses at the tokens after its last, for its next step or the one in flight.
+    pub drafts: Vec<u32>,
+    /// The rows after `written` that its last page holds, of guesses that were wrong.
+    pub discard: usize,
     /// Its steps in flight, and how many of them choose a token.
     pub in_flight: usize,
     pub unseen: usize,
@@ -98,9 +95,11 @@ impl Sequence {
             transfer: Transfer::default(),
             state: State::Waiting,
             priority: 0,
-            table: PageTable::default(),
+            tables: Tables::default(),
             written: 0,
             scheduled: 0,
+            drafts: Vec::new(),
+            discard: 0,
             in_flight: 0,
             unseen: 0,
             slot: None,
@@ -131,20 +130,38 @@ impl Sequence {
         }
     }
 
-    /// The most pages that it can come to hold. The reply's last token needs no row.
-    pub fn most_pages(&self, page: usize) -> usize {
-        pages(self.prompt_len() + (self.request.max_tokens as usize).saturating_sub(1), page)
+    /// The most rows that it can come to have. The reply's last token needs none.
+    pub fn most_rows(&self) -> usize {
+        self.prompt_len() + (self.request.max_tokens as usize).saturating_sub(1)
     }
 
     /// Sizes everything that grows with the reply, so that no step allocates.
-    pub fn reserve(&mut self, page: usize, vocab: usize) {
-        let (reply, pages) = (self.request.max_tokens as usize, self.most_pages(page));
+    pub fn reserve(&mut self, kv: &Kv, page: usize, vocab: usize) {
+        let (reply, rows) = (self.request.max_tokens as usize, self.most_rows());
         self.reply.reserve_exact(reply);
         self.penalties.start(reply.min(vocab));
-        self.table.reserve(pages);
+        (0..kv.shelves.len()).for_each(|group| self.tables[group].reserve(kv.most(group, rows)));
         if let Some(prefix) = &mut self.prefix {
-            prefix.reserve(pages);
+            prefix.reserve(rows.div_ceil(page));
         }
+    }
+
+    /// Where a state is saved for the cache: where the same prompt could start again from it.
+    pub fn snapshot(&self, page: usize) -> Option<usize> {
+        let end = (self.prompt_len() - 1) / page * page;
+        (self.prefix.is_some() && end > 0).then_some(end)
+    }
+
+    /// The positions at which its states are saved: for the cache, and for a hand-off.
+    pub fn marks(&self, page: usize) -> impl Iterator<Item = usize> {
+        self.snapshot(page).into_iter().chain(self.transfer.hold.map(|_| self.prompt_len() - 1))
+    }
+
+    /// The rows that it would compute next.
+    pub fn reach(&self, page: usize) -> Reach {
+        let start = self.scheduled;
+        let saves_state = !self.drafts.is_empty() || self.marks(page).any(|mark| mark == start);
+        Reach { start, end: self.known().max(start + 1) + self.drafts.len(), saves_state }
     }
 
     /// The pages that it may take from the cache. At least one row is left to compute.
@@ -153,17 +170,16 @@ impl Sequence {
         &keys[..keys.len().min((self.known() - 1) / page)]
     }
 
-    /// The key of the next page to seal, if it is full.
-    pub fn next_full_page(&mut self, page: usize) -> Option<Key> {
-        let index = self.table.sealed();
-        if (index + 1) * page > self.written {
-            return None;
-        }
-        let mut prefix = self.prefix.take()?;
-        if index == prefix.keys().len() {
+    /// Offers the cache its pages that are newly full.
+    pub fn seal(&mut self, kv: &mut Kv, page: usize) {
+        let with_state = self.snapshot(page) == Some(self.written);
+        let Some(mut prefix) = self.prefix.take() else { return };
+        let full = self.written.min(self.known()) / page;
+        for index in prefix.keys().len()..full {
             prefix.push((index * page..(index + 1) * page).map(|position| self.token(position)));
         }
-        Some(self.prefix.insert(prefix).keys()[index])
+        kv.seal(&mut self.tables, self.tenant, &prefix.keys()[..full], with_state);
+        self.prefix = Some(prefix);
     }
 
     /// Whether everything that was asked for has been reported.
@@ -174,7 +190,7 @@ impl Sequence {
     pub fn work(&self) -> Work {
         let max_tokens = self.request.max_tokens as usize;
         let rows = self.known() - usize::from(max_tokens == 0);
-        if self.state != State::Active || self.awaited.is_some() {
+        if self.state != State::Active || self.awaited.is_some() || self.is_verifying() {
             Work::None
         } else if self.scheduled < rows {
             Work::Rows(rows - self.scheduled)
@@ -183,6 +199,17 @@ impl Sequence {
         } else {
             Work::None
         }
+    }
+
+    /// Whether a step in flight is deciding which of its rows it keeps.
+    pub fn is_verifying(&self) -> bool {
+        self.in_flight > 0 && !self.drafts.is_empty()
+    }
+
+    /// Forgets its rows, once it has given up its pages.
+    pub fn wait_again(&mut self) {
+        (self.state, self.written, self.scheduled, self.discard) = (State::Waiting, 0, 0, 0);
+        self.drafts.clear();
     }
 
     /// Whether it has begun its reply, and needs one row for each further token.

@@ -56,7 +56,7 @@ pub struct Stats {
     pub running: u64,
     /// Sequences that have not started, or were preempted.
     pub waiting: u64,
-    /// The pages that requests can use.
+    /// The pages that requests can use. Like the next two, it counts those of every group.
     pub pool_pages: u64,
     /// Pages that a sequence or a hand-off holds. Zero when idle.
     pub used_pages: u64,

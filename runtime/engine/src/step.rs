@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use plimsoll_capacity::MAX_GROUPS;
+
 /// The most alternatives that a sample reports.
 pub const MAX_TOP: usize = 20;
 
@@ -18,7 +20,7 @@ pub struct PageRef {
 pub struct StepLimits {
     /// The most rows.
     pub rows: usize,
-    /// The most spans, samples and masks. Each span lists at most one window of pages.
+    /// The most spans, samples and masks. Each span lists at most one sequence's pages.
     pub sequences: usize,
     /// The number of slots: at least `sequences`.
     pub slots: usize,
@@ -50,22 +52,60 @@ impl Step {
         self.adjustments.clear();
         self.masks.clear();
     }
+
+    /// A span's pages in one group, which keeps rows in pages of `page`.
+    #[inline]
+    pub fn table(&self, span: &Span, group: usize, page: usize) -> Table<'_> {
+        let Range { start, end } = span.pages[group];
+        let pages = &self.pages[start as usize..end as usize];
+        Table { first: span.positions().end.div_ceil(page) - pages.len(), pages }
+    }
+}
+
+/// Consecutive pages of one sequence.
+#[derive(Clone, Copy, Debug)]
+pub struct Table<'a> {
+    /// How many of the sequence's pages come before them.
+    pub first: usize,
+    pub pages: &'a [PageRef],
+}
+
+impl Table<'_> {
+    /// The sequence's page number `index`.
+    #[inline]
+    pub fn page(&self, index: usize) -> PageRef {
+        self.pages[index - self.first]
+    }
 }
 
 /// One sequence's consecutive rows in a step. No two spans write one page.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Span {
     /// Its part of [`Step::tokens`]; never empty.
     pub rows: Range<u32>,
     /// The first row's position, which is the number of rows already written.
     pub position: u32,
-    /// Its part of [`Step::pages`]: the pages from position zero to its last row, in order.
-    pub pages: Range<u32>,
+    /// Its part of [`Step::pages`] for each group. Where rows are kept: the pages from the earliest
+    /// row that its first reads to its last, in order. For a state: the page that it goes on from,
+    /// and then, if that one is to stay as it is, an empty page to leave the new state in.
+    pub pages: [Range<u32>; MAX_GROUPS],
+    /// Rows from `position` on that an earlier step wrote and that were not accepted. Before anything
+    /// else they are zeroed and unstamped, in every group that keeps rows. They are all in the page
+    /// that holds the row before them: any later page has been freed.
+    pub discard: u32,
     /// Where the backend remembers the token that it last chose for this sequence.
     pub slot: u32,
     /// The span is one row, whose token is the slot's: it was chosen by a step that the host has
     /// not seen complete. Only for backends with more than one step in flight.
     pub carried: bool,
+}
+
+impl Span {
+    /// Its rows' positions in the sequence.
+    #[inline]
+    pub fn positions(&self) -> Range<usize> {
+        self.position as usize..self.position as usize + self.rows.len()
+    }
 }
 
 /// A row whose logits are needed.

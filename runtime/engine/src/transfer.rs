@@ -5,6 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use plimsoll_capacity::Keep;
+
 use crate::mailbox::{Command, Mailbox};
 use crate::sequence::SequenceId;
 
@@ -26,7 +28,14 @@ pub(crate) struct Transfer {
     pub interrupted: bool,
 }
 
-/// Consecutive rows of one layer. They start at a page boundary.
+/// What one layer hands over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layer {
+    pub keep: Keep,
+    pub row_bytes: usize,
+}
+
+/// Consecutive rows of one layer, from a page boundary; or the last row that its state took in.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Piece {
     pub layer: usize,
@@ -54,7 +63,7 @@ pub struct Import {
     pub(crate) sequence: SequenceId,
     pub(crate) rows: Range<usize>,
     pub(crate) page: usize,
-    pub(crate) row_bytes: Arc<[usize]>,
+    pub(crate) layers: Arc<[Layer]>,
     pub(crate) end: ImportEnd,
 }
 
@@ -75,7 +84,7 @@ pub struct Postponed {
 }
 
 impl Import {
-    /// The rows that every layer needs: the prompt's, less a cached prefix and the last.
+    /// The prompt's rows, less a cached prefix and the last. Each layer needs [`Keep::handed`] of them.
     pub fn rows(&self) -> Range<usize> {
         self.rows.clone()
     }

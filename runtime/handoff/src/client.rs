@@ -117,7 +117,7 @@ impl Client {
             peer.hear();
             Ok(frame.map(|frame| (frame, (frames, peer))))
         });
-        receive(import, &Layout::of(self.worker.engine.info()), seal, frames).await
+        receive(import, &Layout::of(&self.worker.engine), seal, frames).await
     }
 
     /// Gets a turn at the worker and pages in the engine together. It holds neither for long
@@ -185,7 +185,7 @@ impl Client {
             Error::Unreachable
         })?;
         peer.hear();
-        let largest = Layout::of(self.worker.engine.info()).largest_piece() + FRAME_OVERHEAD;
+        let largest = Layout::of(&self.worker.engine).largest_piece() + FRAME_OVERHEAD;
         let calls = HandoffClient::new(channel).max_decoding_message_size(largest);
         Ok(Connection { calls, _socket })
     }

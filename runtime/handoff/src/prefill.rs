@@ -84,7 +84,7 @@ impl Prefill {
         let (keys, build) = (&(worker.credentials)().tickets, Build::of(&worker.fingerprint));
         let ticket = keys.verify(&wanted.ticket, &subject, build, unix_time())?;
         let rows = wanted.first_row as usize..wanted.end_row as usize;
-        let (layout, seal) = (Layout::of(worker.engine.info()), Seal::new(ticket.hold, &subject));
+        let (layout, seal) = (Layout::of(&worker.engine), Seal::new(ticket.hold, &subject));
         Ok(send(worker.engine.export(ticket.hold), &layout, rows, seal))
     }
 }

@@ -7,8 +7,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use plimsoll_engine::backend::BackendInfo;
-use plimsoll_engine::{Export, HoldId, Import, Piece, PieceError};
+use plimsoll_engine::{Engine, Export, HoldId, Import, Layer, Piece, PieceError};
 use tokio::sync::oneshot;
 
 use crate::Error;
@@ -26,31 +25,32 @@ const WINDOW: usize = 16;
 #[derive(Clone)]
 pub(crate) struct Layout {
     pub page: usize,
-    pub row_bytes: Vec<usize>,
+    pub layers: Vec<Layer>,
     pub piece_bytes: usize,
 }
 
 impl Layout {
-    pub fn of(info: &BackendInfo) -> Layout {
-        let page = info.capacity.page().0 as usize;
-        Layout { page, row_bytes: info.row_bytes.clone(), piece_bytes: PIECE_BYTES }
+    pub fn of(engine: &Engine) -> Layout {
+        let page = engine.info().capacity.page().0 as usize;
+        Layout { page, layers: engine.layers().to_vec(), piece_bytes: PIECE_BYTES }
     }
 
-    fn piece_rows(&self, row_bytes: usize) -> usize {
-        (self.piece_bytes / (self.page * row_bytes).max(1)).max(1) * self.page
+    fn piece_rows(&self, layer: &Layer) -> usize {
+        let page = layer.keep.page_rows(self.page);
+        (self.piece_bytes / (page * layer.row_bytes).max(1)).max(1) * page
     }
 
     pub fn largest_piece(&self) -> usize {
-        self.row_bytes.iter().map(|&bytes| self.piece_rows(bytes) * bytes).max().unwrap_or(0)
+        self.layers.iter().map(|layer| self.piece_rows(layer) * layer.row_bytes).max().unwrap_or(0)
     }
 
     fn pieces(&self, rows: Range<usize>) -> impl Iterator<Item = Piece> + Send + use<> {
-        let steps: Vec<usize> =
-            self.row_bytes.iter().map(|&bytes| self.piece_rows(bytes)).collect();
-        steps.into_iter().enumerate().flat_map(move |(layer, step)| {
+        let cut =
+            |layer: &Layer| (layer.keep.handed(rows.clone(), self.page), self.piece_rows(layer));
+        let cuts: Vec<_> = self.layers.iter().map(cut).collect();
+        cuts.into_iter().enumerate().flat_map(|(layer, (rows, step))| {
             let end = rows.end;
-            let piece = move |start: usize| Piece { layer, rows: start..end.min(start + step) };
-            rows.clone().step_by(step).map(piece)
+            rows.step_by(step).map(move |start| Piece { layer, rows: start..end.min(start + step) })
         })
     }
 }

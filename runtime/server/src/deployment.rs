@@ -3,6 +3,7 @@
 use plimsoll_capacity::{Agreement, Capacity};
 use plimsoll_checkpoint::Weights;
 use plimsoll_engine::backend::Backend;
+pub use plimsoll_ir::Work;
 
 /// A compiled deployment.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +47,8 @@ pub struct Worker {
     pub cuda: bool,
     /// What the spec decides of its pages. It is part of the fingerprint.
     pub pages: &'static str,
+    /// The op graph that its backend is held to, as JSON.
+    pub graph: &'static str,
     /// Allocates everything and loads the weights. It takes the number of threads, or `None` for
     /// as many as the process may use.
     pub load: fn(&Weights, Option<usize>) -> Loaded,
@@ -53,18 +56,3 @@ pub struct Worker {
 
 /// A backend, or why it could not start.
 pub type Loaded = Result<Box<dyn Backend>, Box<dyn std::error::Error + Send + Sync>>;
-
-/// What one token costs, so that a benchmark can set speeds beside the hardware's limits.
-#[derive(Clone, Copy, Debug)]
-pub struct Work {
-    /// The weight bytes that one decoded token reads.
-    pub weight_bytes: u64,
-    /// The layers' matmuls, for one row.
-    pub layer_flops: u64,
-    /// The head's matmul, for one row of logits.
-    pub head_flops: u64,
-    /// The KV bytes that attention reads for each earlier token.
-    pub bytes_per_key: u64,
-    /// Attention's arithmetic for each earlier token.
-    pub flops_per_key: u64,
-}

@@ -9,7 +9,7 @@ use std::{env, panic, thread};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use plimsoll_checkpoint::{Hub, Weights};
 use plimsoll_dsl::{config, model};
-use plimsoll_engine::backend::{Backend, Depth};
+use plimsoll_engine::backend::{Backend, Check, Depth};
 use plimsoll_engine::{Engine, Settings, TenantLimits};
 use plimsoll_text::Text;
 
@@ -131,11 +131,30 @@ impl Deployment {
         Ok(backend)
     }
 
-    pub fn engine(&self, mut backend: Box<dyn Backend>, options: &LoadOptions) -> Result<Engine> {
-        for check in backend.selftest(Depth::StartUp).context("the self-test could not run")? {
+    /// Compares a backend that has not run yet with the plain evaluator of the weights that it loaded.
+    pub fn selftest(
+        &self,
+        backend: &mut dyn Backend,
+        weights: &Weights,
+        options: &LoadOptions,
+        depth: Depth,
+    ) -> Result<Vec<Check>> {
+        let graph = serde_json::from_str(self.worker(options.role)?.graph)?;
+        let checks = plimsoll_selftest::run(backend, &graph, weights, depth);
+        weights.check_unchanged()?;
+        checks.context("the self-test could not run")
+    }
+
+    pub fn engine(
+        &self,
+        mut backend: Box<dyn Backend>,
+        weights: &Weights,
+        options: &LoadOptions,
+    ) -> Result<Engine> {
+        for check in self.selftest(&mut *backend, weights, options, Depth::StartUp)? {
             ensure!(
                 check.passed(),
-                "the self-test failed: {} is {:e} from its plain twin, and at most {:e} is allowed",
+                "the self-test failed: {} is {:e} from the plain evaluator, and at most {:e} is allowed",
                 check.kernel,
                 check.error,
                 check.tolerance
@@ -159,7 +178,7 @@ impl Deployment {
         let text_options = plimsoll_text::Options { chat_template, redact: self.redact };
         let (text, engine) = beside(
             || Text::load(dir, &text_options),
-            || self.engine(self.backend(weights, options)?, options),
+            || self.engine(self.backend(weights, options)?, weights, options),
         );
         weights.check_unchanged()?;
         Ok(Model { engine: engine?, text: text? })

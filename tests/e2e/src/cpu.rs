@@ -1,5 +1,7 @@
 //! The command line of the CPU deployment that `FIXTURE` names.
 
 fn main() -> std::process::ExitCode {
-    plimsoll_fixtures::main(&plimsoll_fixtures::cpu())
+    plimsoll_fixtures::main(
+        &[plimsoll_fixtures::cpu(), plimsoll_fixtures::altered().into()].concat(),
+    )
 }

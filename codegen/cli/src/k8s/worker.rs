@@ -82,7 +82,7 @@ fn resources(worker: &Worker, cpus: u32) -> Value {
     let with_tenants = |own: u64| own.saturating_add(beyond_reserve(worker).0);
     match worker.target.processor {
         Processor::Cpu => {
-            let needed = with_tenants(budget.total(&worker.promise).0);
+            let needed = with_tenants(worker.total(0).0);
             json!({
                 "requests": { "cpu": cpus, "memory": mebibytes(needed) },
                 "limits": { "memory": mebibytes(needed.max(budget.memory.0)) },

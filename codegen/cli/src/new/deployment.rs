@@ -69,7 +69,7 @@ impl Writer<'_> {
             self.file(positions, CPU_CONTEXT, &worker)
         };
         let worker = self.plan(&with_memory(1 << 30)?)?.workers.remove(0);
-        let total = worker.stages[0].budget.total(&worker.promise).0;
+        let total = worker.total(0).0;
         with_memory(total.saturating_add(beyond_reserve(&worker).0).div_ceil(1 << 30))
     }
 

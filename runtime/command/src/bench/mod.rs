@@ -55,13 +55,13 @@ pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
     let began = Instant::now();
     let (weights, checkpoint) = args.source.open(deployment)?;
     let mut backend = deployment.backend(&weights, &options)?;
-    drop(weights);
     let load_time = began.elapsed();
     let peak = backend.measure_peak();
     let mut work = deployment.work;
     work.weight_bytes = (work.weight_bytes as f64 * peak.map_or(1.0, |it| it.weight_share)) as u64;
     let measured = Instant::now();
-    let engine = deployment.engine(backend, &options)?;
+    let engine = deployment.engine(backend, &weights, &options)?;
+    drop(weights);
     let (load_seconds, ready_seconds) =
         (load_time.as_secs_f64(), (load_time + measured.elapsed()).as_secs_f64());
 

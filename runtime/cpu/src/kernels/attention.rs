@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use plimsoll_capacity::cpu::{SEGMENT, STRIP, TILE_ROWS, state};
+use plimsoll_cpu_layout::{SEGMENT, STRIP, TILE_ROWS, state};
 
 use super::element::exp2;
 use super::strips::{Keys, Stream, Values};

@@ -5,7 +5,7 @@
 //! nothing but those values. A block's sum is exact, and the blocks are scaled and added in
 //! ascending order.
 
-use plimsoll_capacity::cpu::{Format, PANEL};
+use plimsoll_cpu_layout::{Format, PANEL};
 
 use super::matmul::{Product, each_band};
 use super::panels::Stream;

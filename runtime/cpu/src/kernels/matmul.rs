@@ -1,6 +1,6 @@
 //! Rows times packed panels: how each form of panel meets each kind of multiplier.
 
-use plimsoll_capacity::cpu::{Format, PANEL, TILE_ROWS};
+use plimsoll_cpu_layout::{Format, PANEL, TILE_ROWS};
 
 use super::panels::{Ahead, Compact, Fp8, Panels, Plain, Stream};
 use super::tile::{Sides, most_rows, product, row_tiles};
@@ -39,15 +39,19 @@ pub unsafe fn multiply<I: Simd, E: Element>(job: &Product, room: &mut [u32]) {
     if const { super::widens::<I, E>() } {
         match job.format {
             Format::Fp8 => widening::<I, Fp8<E>>(job, room),
-            _ if is_compact => widening::<I, Compact>(job, room),
-            _ => widening::<I, Plain<E>>(job, room),
+            Format::Plain if is_compact => widening::<I, Compact>(job, room),
+            Format::Plain => widening::<I, Plain<E>>(job, room),
+            Format::Int8 => unreachable!("integers have a kernel of their own"),
         }
     } else {
         match job.format {
             Format::Fp8 => unpacking::<I, E, Fp8<E>>(job, room),
-            _ if is_compact && job.rows > COMPACT_ROWS => unpacking::<I, E, Compact>(job, room),
-            _ if is_compact => directly::<I, E, Compact, DECODING_ROWS>(job),
-            _ => directly::<I, E, Plain<E>, TILE_ROWS>(job),
+            Format::Plain if is_compact && job.rows > COMPACT_ROWS => {
+                unpacking::<I, E, Compact>(job, room)
+            }
+            Format::Plain if is_compact => directly::<I, E, Compact, DECODING_ROWS>(job),
+            Format::Plain => directly::<I, E, Plain<E>, TILE_ROWS>(job),
+            Format::Int8 => unreachable!("integers have a kernel of their own"),
         }
     }
 }

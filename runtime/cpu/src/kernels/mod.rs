@@ -15,38 +15,15 @@ pub use attention::Segment;
 use element::{Bf16, Element, F32};
 pub use matmul::Product;
 pub use panels::Ahead;
-use plimsoll_capacity::cpu::{Format, ROW_BLOCK};
-pub use rows::Pairing;
+use plimsoll_cpu_layout::{Format, ROW_BLOCK};
 pub use tile::Sides;
 
-use crate::Error;
 use crate::isa::Simd;
 use crate::isa::portable::Portable;
+use crate::{Activation, Error, Pairing, Precision};
 
 /// The variable that forces an instruction set.
 const ISA_VARIABLE: &str = "PLIMSOLL_CPU_ISA";
-
-/// The type of activations, of KV, and of matrices that are not quantised.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Precision {
-    Bf16,
-    F32,
-}
-
-impl Precision {
-    /// The bytes of one value.
-    pub const fn bytes(self) -> usize {
-        match self {
-            Precision::Bf16 => 2,
-            Precision::F32 => 4,
-        }
-    }
-
-    /// The words that `values` values fill.
-    pub const fn words(self, values: usize) -> usize {
-        values * self.bytes() / 4
-    }
-}
 
 /// One instruction set's kernels at one precision. A table exists only for an instruction set that
 /// the processor has, so the kernels that take only slices are safe to call. Each is documented
@@ -69,7 +46,7 @@ pub struct Kernels {
     pub normalise: fn(&mut [f32], &[f32], f32),
     pub narrow: fn(&[f32], &mut [u32]),
     pub rotate: fn(&mut [f32], &[f32], Pairing),
-    pub swiglu: unsafe fn(&[f32], *mut u32, usize),
+    pub gate: unsafe fn(Activation, &[f32], *mut u32, usize),
     pub add_scaled: fn(&mut [f32], &[f32], f32),
     pub add_positive: fn(&mut [f32], &[f32], f32),
     pub largest: fn(&[f32]) -> f32,
@@ -129,7 +106,7 @@ impl Kernels {
             normalise: compiled!(I, rows::normalise::<I>, row, gain, eps),
             narrow: compiled!(I, rows::narrow::<I, E>, row, out),
             rotate: compiled!(I, rows::rotate::<I>, row, angles, pairing),
-            swiglu: compiled!(I, rows::swiglu::<I, E>, sums, out, stride),
+            gate: compiled!(I, rows::gate::<I, E>, activation, sums, out, stride),
             add_scaled: compiled!(I, rows::add_scaled::<I>, sum, row, weight),
             add_positive: compiled!(I, rows::add_positive::<I>, sum, row, weight),
             largest: compiled!(I, rows::largest::<I>, logits),

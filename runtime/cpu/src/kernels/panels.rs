@@ -7,7 +7,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use plimsoll_capacity::cpu::{Format, LINE, PANEL};
+use plimsoll_cpu_layout::{Format, LINE, PANEL};
 
 use super::Element;
 use super::tile::{Right, unrolled};

@@ -2,20 +2,12 @@
 
 use std::f32::consts::LOG2_E;
 
-use plimsoll_capacity::cpu::PANEL;
+use plimsoll_cpu_layout::PANEL;
 
 use super::Element;
 use super::element::exp2;
 use crate::isa::{LANES, Simd};
-
-/// Which two of `n` values turn together by frequency `i`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pairing {
-    /// `i` and `i + n / 2`.
-    Halves,
-    /// `2i` and `2i + 1`.
-    Neighbours,
-}
+use crate::{Activation, Pairing};
 
 /// `row / sqrt(mean(row²) + eps) * gain`, in place.
 #[inline(always)]
@@ -70,17 +62,26 @@ pub unsafe fn rotate<I: Simd>(row: &mut [f32], angles: &[f32], pairing: Pairing)
     }
 }
 
-/// `silu(gate) * up` for each row of `sums`, which is 32 gates and then 32 ups. `out` must be valid
+/// `activation(gate) * up` for each row of `sums`, which is 32 gates and then 32 ups. `out` must be valid
 /// for as many rows of 32 values at the precision, `stride` words apart.
 #[inline(always)]
-pub unsafe fn swiglu<I: Simd, E: Element>(sums: &[f32], out: *mut u32, stride: usize) {
+pub unsafe fn gate<I: Simd, E: Element>(
+    activation: Activation,
+    sums: &[f32],
+    out: *mut u32,
+    stride: usize,
+) {
     let (one, floor) = (I::splat(1.0), I::splat(-87.0));
     for (row, from) in sums.chunks_exact(2 * PANEL).enumerate() {
         let mut halves = [one; 2];
         for (half, result) in halves.iter_mut().enumerate() {
             let gate = I::load(from.as_ptr().add(half * LANES));
             let up = I::load(from.as_ptr().add(PANEL + half * LANES));
-            let decay = exp2::<I>(I::mul(I::max(floor, gate), I::splat(-LOG2_E)));
+            // Each is the gate times the sigmoid of something.
+            let logit = match activation {
+                Activation::Silu => gate,
+            };
+            let decay = exp2::<I>(I::mul(I::max(floor, logit), I::splat(-LOG2_E)));
             *result = I::mul(I::div(gate, I::add(one, decay)), up);
         }
         E::store::<I>(out.add(row * stride), halves[0], halves[1]);

@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use plimsoll_capacity::cpu::STRIP;
+use plimsoll_cpu_layout::STRIP;
 
 use super::Element;
 use super::tile::Right;

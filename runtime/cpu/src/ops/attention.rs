@@ -6,8 +6,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use plimsoll_capacity::cpu::{Need, SEGMENT, SPLIT_ROWS, STRIP, state};
-use plimsoll_engine::step::PageRef;
+use plimsoll_cpu_layout::{SEGMENT, SPLIT_ROWS, STRIP, state};
+use plimsoll_engine::step::Table;
 
 use super::Op;
 use crate::cache::Plane;
@@ -25,13 +25,7 @@ pub(super) struct Strips {
 impl Strips {
     /// Those of segment number `segment` of a head that has `length` rows.
     #[inline]
-    pub fn of(
-        plane: &Plane,
-        pages: &[PageRef],
-        head: usize,
-        segment: usize,
-        length: usize,
-    ) -> Strips {
+    pub fn of(plane: &Plane, pages: Table, head: usize, segment: usize, length: usize) -> Strips {
         let positions = (segment * SEGMENT..length).step_by(STRIP);
         Strips::collect(
             positions.map(|position| plane.strip_at(pages, head, position).cast_const()),
@@ -46,7 +40,7 @@ impl Strips {
     #[inline]
     pub unsafe fn written(
         plane: &Plane,
-        pages: &[PageRef],
+        pages: Table,
         head: usize,
         segment: usize,
         length: usize,
@@ -107,16 +101,20 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEAD
     const GROUP: usize = HEADS / KV_HEADS;
     const STATE: usize = state(DIM);
 
-    pub fn load(loader: &mut Loader, scale: f32, query: At, out: At) -> Result<(), Error> {
+    pub fn load(
+        loader: &mut Loader,
+        scale: f32,
+        [query, out]: [At; 2],
+        [keys, values]: [usize; 2],
+    ) -> Result<(), Error> {
         let op = Self {
             scale,
             query: loader.words(query, HEADS * DIM)?,
             out: loader.words(out, HEADS * DIM)?,
-            keys: loader.plane(0, KV_HEADS, DIM)?,
-            values: loader.plane(1, KV_HEADS, DIM)?,
+            keys: loader.plane(keys, KV_HEADS, DIM)?,
+            values: loader.plane(values, KV_HEADS, DIM)?,
         };
-        let need = Need::attend(STRIP * Self::GROUP, STRIP, DIM, DIM, loader.element());
-        loader.push(op, need.and(Need::partials(loader.capacity.context().0 as usize, HEADS, DIM)));
+        loader.push(op);
         Ok(())
     }
 
@@ -131,7 +129,7 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEAD
         states: &mut [f32],
     ) {
         let Item { block, head, .. } = *item;
-        let Some(pages) = pass.pages(block.place.span) else { return };
+        let Some(pages) = pass.pages(block.place.span, &self.keys) else { return };
         let words = pass.kernels.precision.words(DIM);
         let queries = scratch.take(block.rows * Self::GROUP * words);
         let group = self.query.columns(head, Self::GROUP * words);
@@ -142,7 +140,7 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEAD
         let (last_keys, last_values) = (scratch.take(STRIP * words), scratch.take(STRIP * words));
         let room = scratch.rest();
         let strips_of = |item: &Item, segment| {
-            let pages = pass.pages(item.block.place.span)?;
+            let pages = pass.pages(item.block.place.span, &self.keys)?;
             let strips = |plane| Strips::of(plane, pages, item.head, segment, length(&item.block));
             Some([strips(&self.keys), strips(&self.values)])
         };
@@ -186,7 +184,7 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEAD
     /// Writes a block's results for one KV head: zeros if its span has failed.
     fn finish(&self, pass: &Pass, block: &Block, head: usize, states: &[f32]) {
         let (words, failed) =
-            (pass.kernels.precision.words(DIM), pass.pages(block.place.span).is_none());
+            (pass.kernels.precision.words(DIM), pass.pages(block.place.span, &self.keys).is_none());
         for (index, state) in states.chunks_exact(Self::STATE).enumerate() {
             let out = self.out.columns(head * Self::GROUP + index % Self::GROUP, words);
             // SAFETY: this head of this row belongs to the calling item.

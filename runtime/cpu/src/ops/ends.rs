@@ -1,6 +1,6 @@
 //! The two ends of a pass: tokens to rows, and sampled rows to logits.
 
-use plimsoll_capacity::cpu::{self, Format, Need, PANEL};
+use plimsoll_cpu_layout::{self as layout, Format, PANEL};
 
 use super::input::{Gain, normalise};
 use super::{Norm, Op};
@@ -37,7 +37,7 @@ impl Embed {
     ) -> Result<Embed, Error> {
         let table = load_table(loader, name, format, hidden)?;
         let embed = Embed { table, residual: loader.value(residual, hidden)? };
-        loader.push(embed, Need::multiply(hidden, 0, format, loader.element()));
+        loader.push(embed);
         Ok(embed)
     }
 }
@@ -73,12 +73,11 @@ impl Head {
         let gain = norm.load(loader, hidden)?;
         let matrix =
             own.map_or(Ok(embed.table), |name| load_table(loader, name, format, hidden))?;
-        let (batch, element) = (loader.shape.batch, loader.element());
-        loader.plan(
-            Need::normalise(batch, hidden, element).and(Need::multiply(hidden, 0, format, element)),
-        );
-        let logits =
-            loader.buffer("logits", cpu::logits(batch, loader.shape.vocab), count * PANEL)?;
+        let logits = loader.buffer(
+            "logits",
+            layout::logits(loader.shape.batch, loader.shape.vocab),
+            count * PANEL,
+        )?;
         Ok(Head { residual: embed.residual, gain, matrix: loader.in_order(matrix), logits })
     }
 }

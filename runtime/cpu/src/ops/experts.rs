@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use plimsoll_capacity::cpu::{Format, Need, PANEL, ROW_BLOCK};
+use plimsoll_cpu_layout::{Format, PANEL, ROW_BLOCK};
 
 use super::input::Left;
 use super::linear::load_gated;
@@ -12,7 +12,7 @@ use crate::loader::{Vector, row_cuts};
 use crate::memory::{Rows, Scratch};
 use crate::packed::{Packed, Unit, sides};
 use crate::pass::Pass;
-use crate::{At, Error, Loader};
+use crate::{Activation, At, Error, Loader};
 
 /// How a router's logits become weights.
 #[derive(Clone, Copy, Debug)]
@@ -47,7 +47,7 @@ impl<const COUNT: usize, const ACTIVE: usize> Route<COUNT, ACTIVE> {
             choices: loader.value(choices, ACTIVE)?,
             weights: loader.value(weights, ACTIVE)?,
         };
-        loader.push(op, Need::route(COUNT));
+        loader.push(op);
         Ok(())
     }
 }
@@ -100,16 +100,13 @@ impl Grouped {
         loader: &mut Loader,
         count: usize,
         choices: Rows<u32>,
-        pack: impl Fn(&mut Loader, &dyn Fn(&str) -> String) -> Result<Packed, Error>,
-    ) -> Result<(Grouped, Need), Error> {
-        let one =
-            |expert: usize| pack(loader, &|name| name.replace("{expert}", &expert.to_string()));
-        let experts = (0..count).map(one).collect::<Result<Vec<_>, _>>()?;
-        let (Packed { inputs, format, .. }, element) = (experts[0], loader.element());
-        let need = Need::multiply(inputs, 2 * PANEL, format, element)
-            .and(Need::gather(inputs, element))
-            .and(Need::group(loader.shape.rows, count, choices.width));
-        Ok((Grouped { experts, choices }, need))
+        pack: impl Fn(&mut Loader) -> Result<Packed, Error>,
+    ) -> Result<Grouped, Error> {
+        let one = |expert| {
+            loader.expert = expert;
+            pack(loader)
+        };
+        Ok(Grouped { experts: (0..count).map(one).collect::<Result<_, _>>()?, choices })
     }
 
     /// Multiplies each choice's input by its expert, two panels at a time, and gives
@@ -172,7 +169,7 @@ impl Grouped {
     }
 }
 
-/// `silu(gate) * up` of each row's chosen experts.
+/// `activation(gate) * up` of each row's chosen experts.
 pub struct ExpertsUp<
     const HIDDEN: usize,
     const WIDTH: usize,
@@ -181,6 +178,7 @@ pub struct ExpertsUp<
 > {
     left: Left,
     grouped: Grouped,
+    activation: Activation,
     out: Rows<u32>,
 }
 
@@ -192,16 +190,16 @@ impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: 
         input: Input,
         [gate, up]: [&str; 2],
         format: Format,
-        choices: At,
-        out: At,
+        activation: Activation,
+        [choices, out]: [At; 2],
     ) -> Result<(), Error> {
-        let (left, normalising) = input.load(loader, HIDDEN)?;
+        let left = input.load(loader, HIDDEN)?;
         let choices = loader.value(choices, ACTIVE)?;
-        let (grouped, need) = Grouped::load(loader, COUNT, choices, |loader, name| {
-            load_gated(loader, [&name(gate), &name(up)], format, HIDDEN, WIDTH)
+        let grouped = Grouped::load(loader, COUNT, choices, |loader| {
+            load_gated(loader, [gate, up], format, HIDDEN, WIDTH)
         })?;
         let out = loader.words(out, ACTIVE * WIDTH)?;
-        loader.push(Self { left, grouped, out }, need.and(normalising));
+        loader.push(Self { left, grouped, activation, out });
         Ok(())
     }
 }
@@ -223,7 +221,14 @@ impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: 
                     .precision
                     .words(choice % ACTIVE * WIDTH + panels.start / 2 * PANEL);
                 // SAFETY: `sums` is one row, and these columns of this choice are this call's.
-                unsafe { (pass.kernels.swiglu)(sums, self.out.at(choice / ACTIVE, column), 0) };
+                unsafe {
+                    (pass.kernels.gate)(
+                        self.activation,
+                        sums,
+                        self.out.at(choice / ACTIVE, column),
+                        0,
+                    )
+                };
             },
         );
     }
@@ -253,8 +258,8 @@ impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: 
         [input, choices, weights, parts, residual]: [At; 5],
     ) -> Result<(), Error> {
         let choices = loader.value(choices, ACTIVE)?;
-        let (grouped, need) = Grouped::load(loader, COUNT, choices, |loader, name| {
-            let source = loader.source(&name(down), HIDDEN, WIDTH, format)?;
+        let grouped = Grouped::load(loader, COUNT, choices, |loader| {
+            let source = loader.source(down, HIDDEN, WIDTH, format)?;
             loader.pack(&row_cuts(&source).collect::<Vec<_>>(), WIDTH, format)
         })?;
         let op = Self {
@@ -264,7 +269,7 @@ impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: 
             parts: loader.value(parts, ACTIVE * HIDDEN)?,
             residual: loader.value(residual, HIDDEN)?,
         };
-        loader.push(op, need);
+        loader.push(op);
         Ok(())
     }
 }

@@ -1,59 +1,15 @@
-//! The sparse-attention indexer: its cache of keys, and each row's selection.
+//! The sparse-attention indexer: each row's selection.
 
 use std::sync::Arc;
 
-use plimsoll_capacity::cpu::{Need, SEGMENT, STRIP};
+use plimsoll_cpu_layout::{SEGMENT, STRIP};
 
 use super::attention::Strips;
-use super::input::Gain;
-use super::latent::store_rows;
-use super::{Norm, Op, Rotation, best, index_of, ranked};
-use crate::cache::{Form, Plane};
-use crate::loader::Vector;
+use super::{Op, Rotation, best, index_of, ranked};
+use crate::cache::Plane;
 use crate::memory::{Rows, Scratch};
 use crate::pass::{Pass, Place};
 use crate::{At, Error, Loader};
-
-/// Caches a row's index key of `DIM` values, after a LayerNorm and rope.
-pub struct IndexStore<const DIM: usize> {
-    key: Rows<f32>,
-    gain: Gain,
-    bias: Vector,
-    rotation: Rotation,
-    plane: Arc<Plane>,
-}
-
-impl<const DIM: usize> IndexStore<DIM> {
-    pub fn load(
-        loader: &mut Loader,
-        key: At,
-        norm: Norm,
-        bias: &str,
-        rotation: Rotation,
-    ) -> Result<(), Error> {
-        let op = Self {
-            key: loader.value(key, DIM)?,
-            gain: norm.load(loader, DIM)?,
-            bias: loader.vector(&[(bias, DIM)])?,
-            rotation,
-            plane: loader.new_plane(Form::Keys, 1, DIM)?,
-        };
-        loader.push(op, Need::row(DIM));
-        Ok(())
-    }
-}
-
-impl<const DIM: usize> Op for IndexStore<DIM> {
-    fn run(&self, pass: &Pass) {
-        store_rows(pass, self.key, &self.plane, |row, key| {
-            let mean = key.iter().sum::<f32>() / DIM as f32;
-            key.iter_mut().for_each(|value| *value -= mean);
-            self.gain.apply(pass, key);
-            (pass.kernels.add_scaled)(key, self.bias.values(), 1.0);
-            self.rotation.apply(pass, row, key);
-        });
-    }
-}
 
 /// Finds each row's best `TOP_K` positions. It keeps only the best so far, so that its scratch does
 /// not grow with the window.
@@ -70,15 +26,16 @@ impl<const HEADS: usize, const DIM: usize, const TOP_K: usize> Select<HEADS, DIM
         loader: &mut Loader,
         rotation: Rotation,
         [query, weights, out]: [At; 3],
+        store: usize,
     ) -> Result<(), Error> {
         let op = Self {
             query: loader.value(query, HEADS * DIM)?,
             weights: loader.value(weights, HEADS)?,
             rotation,
             out: loader.value(out, TOP_K)?,
-            plane: loader.plane(1, 1, DIM)?,
+            plane: loader.plane(store, 1, DIM)?,
         };
-        loader.push(op, Need::select(HEADS, DIM, TOP_K, loader.element()));
+        loader.push(op);
         Ok(())
     }
 
@@ -87,7 +44,7 @@ impl<const HEADS: usize, const DIM: usize, const TOP_K: usize> Select<HEADS, DIM
         // SAFETY: the row is the calling item's.
         let (query, weights, out) =
             unsafe { (self.query.read(row), self.weights.read(row), self.out.write(row)) };
-        let Some(pages) = pass.pages(span).filter(|_| position >= TOP_K) else {
+        let Some(pages) = pass.pages(span, &self.plane).filter(|_| position >= TOP_K) else {
             return out.iter_mut().zip(0..).for_each(|(slot, position)| *slot = position);
         };
         let words = self.plane.strip.words;

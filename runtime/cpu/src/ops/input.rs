@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use plimsoll_capacity::cpu::Need;
-
 use crate::loader::Vector;
 use crate::memory::{Rows, Scratch};
 use crate::pass::Pass;
@@ -43,13 +41,12 @@ pub enum Input {
 }
 
 impl Input {
-    pub(super) fn load(self, loader: &mut Loader, width: usize) -> Result<(Left, Need), Error> {
+    pub(super) fn load(self, loader: &mut Loader, width: usize) -> Result<Left, Error> {
         Ok(match self {
-            Input::Ready(at) => (Left::Ready(loader.words(at, width)?), Need::default()),
-            Input::Normalised(at, norm) => (
-                Left::Normalised(loader.value(at, width)?, norm.load(loader, width)?),
-                Need::normalise(loader.shape.rows, width, loader.element()),
-            ),
+            Input::Ready(at) => Left::Ready(loader.words(at, width)?),
+            Input::Normalised(at, norm) => {
+                Left::Normalised(loader.value(at, width)?, norm.load(loader, width)?)
+            }
         })
     }
 }

@@ -3,69 +3,18 @@
 
 use std::sync::Arc;
 
-use plimsoll_capacity::cpu::{Format, Need, PANEL, ROW_BLOCK, SEGMENT, STRIP, state};
+use plimsoll_cpu_layout::{Form, Format, PANEL, ROW_BLOCK, SEGMENT, STRIP, state};
 
 use super::attention::Strips;
-use super::input::Gain;
-use super::{Norm, Op, Rotation};
-use crate::cache::{Form, Plane, Strip};
+use super::{Op, Rotation};
+use crate::cache::Plane;
 use crate::kernels::Segment;
 use crate::memory::{Rows, Scratch};
 use crate::pack::Cut;
 use crate::packed::{Packed, Unit, row_block, sides};
 use crate::pass::{Pass, Place};
+use crate::strip::Strip;
 use crate::{At, Error, Loader};
-
-/// Caches a row's normalised latent of `RANK` values and its rotated key of `ROPE`.
-pub struct LatentStore<const RANK: usize, const ROPE: usize> {
-    input: Rows<f32>,
-    gain: Gain,
-    rotation: Rotation,
-    plane: Arc<Plane>,
-}
-
-impl<const RANK: usize, const ROPE: usize> LatentStore<RANK, ROPE> {
-    pub fn load(
-        loader: &mut Loader,
-        input: At,
-        norm: Norm,
-        rotation: Rotation,
-    ) -> Result<(), Error> {
-        let (input, gain) = (loader.value(input, RANK + ROPE)?, norm.load(loader, RANK)?);
-        let plane = loader.new_plane(Form::Rows, 1, RANK + ROPE)?;
-        loader.push(Self { input, gain, rotation, plane }, Need::row(RANK + ROPE));
-        Ok(())
-    }
-}
-
-impl<const RANK: usize, const ROPE: usize> Op for LatentStore<RANK, ROPE> {
-    fn run(&self, pass: &Pass) {
-        store_rows(pass, self.input, &self.plane, |row, values| {
-            let (latent, key) = values.split_at_mut(RANK);
-            self.gain.apply(pass, latent);
-            self.rotation.apply(pass, row, key);
-        });
-    }
-}
-
-/// Writes each row of `input`, once `change` has been at it, to a plane of one head.
-pub(super) fn store_rows(
-    pass: &Pass,
-    input: Rows<f32>,
-    plane: &Plane,
-    change: impl Fn(usize, &mut [f32]) + Sync,
-) {
-    pass.claim(plane);
-    pass.each_row(pass.rows.clone(), |mut scratch, row| {
-        let (values, words) = (scratch.take(input.width), scratch.take(plane.strip.words));
-        // SAFETY: a row of the step, which this op does not write.
-        values.copy_from_slice(unsafe { input.read(row) });
-        change(row, values);
-        (pass.kernels.narrow)(values, words);
-        // SAFETY: the rows have been claimed, and this one is this call's.
-        unsafe { pass.store(plane, row, 0, words) };
-    });
-}
 
 /// Runs `job` for each of the `heads` equal parts of `matrix` and each block of rows.
 fn each_head(
@@ -114,11 +63,7 @@ impl<const HEADS: usize, const RANK: usize, const NOPE: usize, const ROPE: usize
             rotation,
             out: loader.words(out, HEADS * (RANK + ROPE))?,
         };
-        let element = loader.element();
-        loader.push(
-            op,
-            Need::multiply(NOPE, RANK + ROPE, format, element).and(Need::gather(NOPE, element)),
-        );
+        loader.push(op);
         Ok(())
     }
 }
@@ -178,7 +123,7 @@ impl<const HEADS: usize, const RANK: usize, const VALUE: usize> Expand<HEADS, RA
             matrix: loader.pack(&cuts, RANK, format)?,
             out: loader.words(out, HEADS * VALUE)?,
         };
-        loader.push(op, Need::multiply(RANK, VALUE, format, loader.element()));
+        loader.push(op);
         Ok(())
     }
 }
@@ -219,16 +164,16 @@ impl<const HEADS: usize, const RANK: usize, const ROPE: usize> LatentAttention<H
         scale: f32,
         selection: Option<(At, usize)>,
         [query, out]: [At; 2],
+        store: usize,
     ) -> Result<(), Error> {
         let op = Self {
             scale,
             query: loader.words(query, HEADS * (RANK + ROPE))?,
             selection: selection.map(|(at, top_k)| loader.value(at, top_k)).transpose()?,
             out: loader.words(out, HEADS * RANK)?,
-            plane: loader.plane(0, 1, RANK + ROPE)?,
+            plane: loader.plane(store, 1, RANK + ROPE)?,
         };
-        let need = Need::attend(HEADS, SEGMENT, RANK + ROPE, RANK, loader.element());
-        loader.push(op, need.and(Need::row(RANK + ROPE)));
+        loader.push(op);
         Ok(())
     }
 
@@ -236,7 +181,7 @@ impl<const HEADS: usize, const RANK: usize, const ROPE: usize> LatentAttention<H
         let Place { span, position } = pass.places[row];
         // SAFETY: the row is the calling item's.
         let (queries, out) = unsafe { (self.query.read(row), self.out.write(row)) };
-        let Some(pages) = pass.pages(span) else { return out.fill(0) };
+        let Some(pages) = pass.pages(span, &self.plane) else { return out.fill(0) };
         // SAFETY: as above.
         let selected = self.selection.map(|selection| unsafe { selection.read(row) });
         let count = selected.map_or(usize::MAX, <[u32]>::len).min(position + 1);

@@ -1,6 +1,6 @@
 //! Matmuls whose sums are kept, added to the residual stream, or gated.
 
-use plimsoll_capacity::cpu::{Format, Need, PANEL};
+use plimsoll_cpu_layout::{Format, PANEL};
 
 use super::input::Left;
 use super::{Input, Op};
@@ -9,7 +9,7 @@ use crate::loader::{Vector, row_cuts};
 use crate::memory::Rows;
 use crate::packed::{Packed, sides};
 use crate::pass::Pass;
-use crate::{At, Error, Loader};
+use crate::{Activation, At, Error, Loader};
 
 /// The matrices of one matmul, whose outputs lie side by side.
 #[derive(Clone, Copy, Debug)]
@@ -72,11 +72,11 @@ impl<const INPUTS: usize, const OUTPUTS: usize, const ACCUMULATE: bool>
         matrices: Matrices,
         out: At,
     ) -> Result<(), Error> {
-        let (left, need) = input.load(loader, INPUTS)?;
+        let left = input.load(loader, INPUTS)?;
         let (matrix, bias) = matrices.load(loader, INPUTS, OUTPUTS)?;
         let out = loader.value(out, OUTPUTS.next_multiple_of(PANEL))?;
         let op = Self { left, matrix: loader.in_order(matrix), bias, out };
-        loader.push(op, need.and(Need::multiply(INPUTS, 0, matrices.format, loader.element())));
+        loader.push(op);
         Ok(())
     }
 }
@@ -104,30 +104,37 @@ impl<const INPUTS: usize, const OUTPUTS: usize, const ACCUMULATE: bool> Op
     }
 }
 
-/// `silu(gate) * up`, from `INPUTS` values to `WIDTH` at the precision.
-pub struct SwiGlu<const INPUTS: usize, const WIDTH: usize> {
+/// `activation(gate) * up`, from `INPUTS` values to `WIDTH` at the precision.
+pub struct Gate<const INPUTS: usize, const WIDTH: usize> {
     left: Left,
     matrix: Packed,
+    activation: Activation,
     out: Rows<u32>,
 }
 
-impl<const INPUTS: usize, const WIDTH: usize> SwiGlu<INPUTS, WIDTH> {
+impl<const INPUTS: usize, const WIDTH: usize> Gate<INPUTS, WIDTH> {
     pub fn load(
         loader: &mut Loader,
         input: Input,
         names: [&str; 2],
         format: Format,
+        activation: Activation,
         out: At,
     ) -> Result<(), Error> {
-        let (left, need) = input.load(loader, INPUTS)?;
+        let left = input.load(loader, INPUTS)?;
         let matrix = load_gated(loader, names, format, INPUTS, WIDTH)?;
-        let op = Self { left, matrix: loader.in_order(matrix), out: loader.words(out, WIDTH)? };
-        loader.push(op, need.and(Need::multiply(INPUTS, 2 * PANEL, format, loader.element())));
+        let op = Self {
+            left,
+            matrix: loader.in_order(matrix),
+            activation,
+            out: loader.words(out, WIDTH)?,
+        };
+        loader.push(op);
         Ok(())
     }
 }
 
-impl<const INPUTS: usize, const WIDTH: usize> Op for SwiGlu<INPUTS, WIDTH> {
+impl<const INPUTS: usize, const WIDTH: usize> Op for Gate<INPUTS, WIDTH> {
     fn run(&self, pass: &Pass) {
         // SAFETY: once in this op.
         let left = self.left.prepare(pass, &mut unsafe { pass.shared() });
@@ -138,7 +145,12 @@ impl<const INPUTS: usize, const WIDTH: usize> Op for SwiGlu<INPUTS, WIDTH> {
             // SAFETY: `sums` holds two panels a row, and these rows of these columns are this item's.
             unsafe {
                 self.matrix.multiply(pass.kernels, scratch, sides, &unit);
-                (pass.kernels.swiglu)(sums, self.out.at(unit.rows.start, column), self.out.stride);
+                (pass.kernels.gate)(
+                    self.activation,
+                    sums,
+                    self.out.at(unit.rows.start, column),
+                    self.out.stride,
+                );
             }
         });
     }

@@ -11,18 +11,22 @@ mod indexer;
 mod input;
 mod latent;
 mod linear;
+mod map;
 mod qkv;
 mod rope;
+mod write;
 
 pub use attention::Attention;
 pub use ends::{Embed, Head};
 pub use experts::{ExpertsDown, ExpertsUp, Route, Routing};
-pub use indexer::{IndexStore, Select};
+pub use indexer::Select;
 pub use input::{Input, Norm};
-pub use latent::{Absorb, Expand, LatentAttention, LatentStore};
-pub use linear::{Linear, Matrices, SwiGlu};
+pub use latent::{Absorb, Expand, LatentAttention};
+pub use linear::{Gate, Linear, Matrices};
+pub use map::{Function, Map, Out};
 pub use qkv::Qkv;
 pub use rope::{Angles, Rotation};
+pub use write::Write;
 
 use crate::pass::Pass;
 

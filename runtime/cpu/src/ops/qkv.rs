@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use plimsoll_capacity::cpu::{Need, PANEL};
+use plimsoll_cpu_layout::PANEL;
 
 use super::input::{Gain, Left};
 use super::{Input, Matrices, Norm, Op, Rotation};
-use crate::cache::{Form, Plane};
+use crate::cache::Plane;
 use crate::loader::Vector;
 use crate::memory::Rows;
 use crate::packed::{Packed, sides};
@@ -36,8 +36,9 @@ impl<const INPUTS: usize, const HEADS: usize, const KV_HEADS: usize, const DIM: 
         norms: Option<[Norm; 2]>,
         rotation: Rotation,
         query: At,
+        [keys, values]: [usize; 2],
     ) -> Result<(), Error> {
-        let (left, need) = input.load(loader, INPUTS)?;
+        let left = input.load(loader, INPUTS)?;
         let (matrix, bias) = matrices.load(loader, INPUTS, (HEADS + 2 * KV_HEADS) * DIM)?;
         let gains = match norms {
             Some([query, key]) => Some([query.load(loader, DIM)?, key.load(loader, DIM)?]),
@@ -50,10 +51,10 @@ impl<const INPUTS: usize, const HEADS: usize, const KV_HEADS: usize, const DIM: 
             gains,
             rotation,
             query: loader.words(query, HEADS * DIM)?,
-            keys: loader.new_plane(Form::Keys, KV_HEADS, DIM)?,
-            values: loader.new_plane(Form::Values, KV_HEADS, DIM)?,
+            keys: loader.written_plane(keys, KV_HEADS, DIM)?,
+            values: loader.written_plane(values, KV_HEADS, DIM)?,
         };
-        loader.push(op, need.and(Need::multiply(INPUTS, DIM, matrices.format, loader.element())));
+        loader.push(op);
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! Rope's cosines and sines, computed once a step for all the layers that share them.
 
-use plimsoll_capacity::cpu::{self, Need};
+use plimsoll_cpu_layout as layout;
 
 use super::Op;
 use crate::memory::Rows;
@@ -21,10 +21,10 @@ impl Angles {
         frequencies: &'static [f32],
         amplitude: f32,
     ) -> Result<Angles, Error> {
-        let bytes = cpu::angles(loader.shape.rows, frequencies.len());
+        let bytes = layout::angles(loader.shape.rows, frequencies.len());
         let table = loader.buffer("rope's angles", bytes, 2 * frequencies.len())?;
         let angles = Angles { frequencies, amplitude, table };
-        loader.push(angles, Need::default());
+        loader.push(angles);
         Ok(angles)
     }
 }

@@ -1,12 +1,13 @@
 //! Checks attention over strips, and the indexer's scores.
 
-use plimsoll_capacity::cpu::{SEGMENT, STRIP, TILE_ROWS, state};
+use plimsoll_cpu_layout::{SEGMENT, STRIP, TILE_ROWS, state};
+use plimsoll_ir::plain::formulas;
 
-use super::rig::{EXACT, Rig};
-use super::twins;
-use crate::cache::{Form, Strip};
+use super::rig::{EXACT, Rig, products, wide};
+use crate::Form;
 use crate::kernels::Segment;
 use crate::memory::Rows;
+use crate::strip::Strip;
 
 /// The last few positions of a sequence of `length`, together and then each alone.
 pub fn check(rig: &mut Rig, key_dim: usize, value_dim: usize, length: usize) {
@@ -24,7 +25,7 @@ pub fn check(rig: &mut Rig, key_dim: usize, value_dim: usize, length: usize) {
         }
         let strips: Vec<_> =
             (0..length.div_ceil(STRIP)).map(|strip| rows.at(strip, 0).cast_const()).collect();
-        (values, strips, memory)
+        (wide(&values), strips, memory)
     };
     let (keys, key_strips, _key_memory) = strips(Form::Keys, key_dim);
     let (values, value_strips, _value_memory) = strips(Form::Values, value_dim);
@@ -63,16 +64,11 @@ pub fn check(rig: &mut Rig, key_dim: usize, value_dim: usize, length: usize) {
         out
     };
     let together = rig.values(&attend(&words, first, 16 * least));
-    let twin = |(row, query): (usize, &[f32])| {
-        twins::attention(
-            query,
-            &keys[..(first + row / GROUP + 1) * key_dim],
-            &values,
-            value_dim,
-            scale,
-        )
+    let rows: Vec<_> = keys.chunks(key_dim).zip(values.chunks(value_dim)).map(Into::into).collect();
+    let plain = |(row, query): (usize, &[f32])| {
+        formulas::attend(&wide(query), &rows[..=first + row / GROUP], scale)
     };
-    let wanted: Vec<_> = queries.chunks(key_dim).enumerate().flat_map(twin).collect();
+    let wanted: Vec<_> = queries.chunks(key_dim).enumerate().flat_map(plain).collect();
     rig.compare("attention", &together, &wanted, rig.rounded());
     let alone = (first..).zip(words.chunks(GROUP * precision.words(key_dim)));
     let alone: Vec<_> =
@@ -88,7 +84,7 @@ pub fn check(rig: &mut Rig, key_dim: usize, value_dim: usize, length: usize) {
     rig.compare(
         "score",
         &scores,
-        &twins::products(&queries, &keys[..seen * key_dim], key_dim),
+        &products(&wide(&queries), &keys[..seen * key_dim], key_dim),
         EXACT,
     );
 }

@@ -1,10 +1,11 @@
 //! Checks the products with each form of panel.
 
-use plimsoll_capacity::cpu::{Format, Need, PANEL};
 use plimsoll_checkpoint::Weights;
+use plimsoll_cpu_layout::{Format, Need, PANEL};
+use plimsoll_ir::Encoding;
+use plimsoll_ir::plain::formulas::quantise_inputs;
 
-use super::rig::{EXACT, Rig};
-use super::twins;
+use super::rig::{EXACT, Rig, products, wide};
 use crate::kernels::{Kernels, Sides};
 use crate::memory::{Region, Rows};
 use crate::pack::{self, Cut, Source};
@@ -75,13 +76,12 @@ pub fn check(rig: &mut Rig, format: Format, inputs: usize) -> Result<(), Error> 
         product(kernels, &plain, &mut words, ROWS)?,
         format!("matmul ({format:?})").to_lowercase(),
     );
-    let wanted = match format {
-        Format::Int8 => twins::products(&twins::quantise(&left), &weights, inputs),
-        Format::Plain | Format::Fp8 => {
-            twins::products(&left, &rig.values(&rig.words(&weights)), inputs)
-        }
-    };
-    rig.compare(&name, &all, &wanted, EXACT);
+    let mut left = wide(&left);
+    match Encoding::INT8.scales.filter(|_| format == Format::Int8) {
+        Some(scales) => quantise_inputs(&mut left, scales),
+        None => weights = rig.values(&rig.words(&weights)),
+    }
+    rig.compare(&name, &all, &products(&left, &wide(&weights), inputs), EXACT);
     for rows in BATCHES {
         let wanted = &all[..rows * OUTPUTS];
         rig.same(

@@ -1,19 +1,19 @@
-//! Runs every kernel beside its plain twin, at awkward sizes.
+//! Runs every vector kernel beside its plain formula, at awkward sizes that a model may not have.
 
 mod attention;
 mod matmul;
 mod rig;
-mod twins;
 
-use plimsoll_capacity::cpu::{self, Format, PANEL, SEGMENT};
+use plimsoll_cpu_layout::{self as layout, Format, PANEL, SEGMENT};
 use plimsoll_engine::backend::{Check, Depth};
 use plimsoll_engine::sampling;
 use plimsoll_engine::step::{Adjustment, Draw, Pick, Sample, Sampled, Step};
-use rig::{EXACT, Rig};
+use plimsoll_ir::plain::formulas;
+use rig::{EXACT, Rig, wide};
 
 use crate::kernels::Kernels;
 use crate::memory::Region;
-use crate::{Error, Pairing, Precision, sampler};
+use crate::{Activation, Error, Pairing, Precision, sampler};
 
 pub fn run(kernels: &Kernels, depth: Depth) -> Result<Vec<Check>, Error> {
     let (sizes, lengths): (&[usize], &[usize]) = match depth {
@@ -44,33 +44,44 @@ fn rows(rig: &mut Rig, width: usize) {
         change(&mut copy);
         copy
     };
+    let wanted = |change: &dyn Fn(&mut [f64])| {
+        let mut copy = wide(&row);
+        change(&mut copy);
+        copy
+    };
     let normalised = changed(&|row| (kernels.normalise)(row, &other, 0.25));
-    rig.compare("normalise", &normalised, &twins::normalise(&row, &other, 0.25), EXACT);
+    let plain = wanted(&|row| formulas::normalise(row, &wide(&other), 0.25));
+    rig.compare("normalise", &normalised, &plain, EXACT);
     for pairing in [Pairing::Halves, Pairing::Neighbours] {
-        let angles = &other[..width.min(64)];
+        let (angles, pairs) = (&other[..width.min(64)], width.min(64) / 2);
+        let both =
+            Vec::from_iter((0..pairs).map(|at| [at, pairs + at].map(|at| angles[at].into())));
         let turned = changed(&|row| (kernels.rotate)(row, angles, pairing));
-        rig.compare("rotate", &turned, &twins::rotate(&row, angles, pairing), EXACT);
+        rig.compare("rotate", &turned, &wanted(&|row| formulas::turn(row, &both, pairing)), EXACT);
     }
-    let added = changed(&|row| (kernels.add_scaled)(row, &other, -0.3));
-    rig.compare("add", &added, &twins::add(&row, &other, -0.3, |value| value), EXACT);
-    let added = changed(&|row| (kernels.add_positive)(row, &other, -0.3));
-    rig.compare("add", &added, &twins::add(&row, &other, -0.3, |value| value.max(0.0)), EXACT);
+    let positive: Vec<f32> = other.iter().map(|value| value.max(0.0)).collect();
+    for (kernel, terms) in [(kernels.add_scaled, &other), (kernels.add_positive, &positive)] {
+        let added = changed(&|row| kernel(row, &other, -0.25));
+        rig.compare("add", &added, &wanted(&|row| formulas::add(row, &wide(terms), -0.25)), EXACT);
+    }
 
     let mut words = vec![0; kernels.precision.words(width)];
     (kernels.narrow)(&row, &mut words);
     rig.same("narrow", &rig.values(&words), &rig.values(&rig.words(&row)));
-    for size in [3.0, 300.0] {
+    for (&(name, activation), size) in
+        Activation::BLOCKS.iter().flat_map(|it| [(it, 3.0), (it, 300.0)])
+    {
         let (sums, out) =
             (rig.random(2 * PANEL, size), &mut words[..kernels.precision.words(PANEL)]);
         // SAFETY: one row, for which `out` has room.
-        unsafe { (kernels.swiglu)(&sums, out.as_mut_ptr(), 0) };
-        let wanted = twins::swiglu(&sums[..PANEL], &sums[PANEL..]);
-        rig.compare("swiglu", &rig.values(out), &wanted, rig.rounded());
+        unsafe { (kernels.gate)(activation, &sums, out.as_mut_ptr(), 0) };
+        let gated = |at: usize| activation.of(sums[at].into()) * f64::from(sums[PANEL + at]);
+        rig.compare(name, &rig.values(out), &Vec::from_iter((0..PANEL).map(gated)), rig.rounded());
     }
 }
 
 fn sampler(rig: &mut Rig, vocab: usize, rounds: u32) -> Result<(), Error> {
-    let scratch = Region::new("the self-test", cpu::sampling(1, vocab))?;
+    let scratch = Region::new("the self-test", layout::sampling(1, vocab))?;
     for round in 0..rounds {
         // Logits in quarters have ties.
         let mut logits: Vec<_> =
@@ -128,7 +139,7 @@ mod tests {
 
     #[test]
     #[allow(clippy::explicit_write)]
-    fn every_instruction_set_agrees_with_the_plain_twins() {
+    fn every_instruction_set_agrees_with_the_plain_formulas() {
         for precision in [Precision::Bf16, Precision::F32] {
             let available = Kernels::available(precision);
             for isa in ["avx512", "avx512f", "avx2"]

@@ -2,6 +2,7 @@
 
 use half::bf16;
 use plimsoll_engine::backend::Check;
+use plimsoll_ir::plain::formulas::dot;
 
 use crate::Precision;
 use crate::kernels::Kernels;
@@ -9,20 +10,28 @@ use crate::kernels::Kernels;
 /// A few f32 roundings, relative to the largest result.
 pub const EXACT: f64 = 1e-5;
 
+pub fn wide(values: &[f32]) -> Vec<f64> {
+    values.iter().copied().map(f64::from).collect()
+}
+
+/// Each row of `left` with each row of `right`.
+pub fn products(left: &[f64], right: &[f64], depth: usize) -> Vec<f64> {
+    left.chunks(depth).flat_map(|a| right.chunks(depth).map(move |b| dot(a, b))).collect()
+}
+
 pub struct Rig<'a> {
     pub kernels: &'a Kernels,
     pub checks: Vec<Check>,
-    state: u64,
+    random: fastrand::Rng,
 }
 
 impl<'a> Rig<'a> {
     pub fn new(kernels: &'a Kernels) -> Self {
-        Rig { kernels, checks: Vec::new(), state: 1 }
+        Rig { kernels, checks: Vec::new(), random: fastrand::Rng::with_seed(1) }
     }
 
     pub fn bits(&mut self) -> u32 {
-        self.state = self.state.wrapping_mul(0x5851_F42D_4C95_7F2D).wrapping_add(1);
-        (self.state >> 32) as u32
+        self.random.u32(..)
     }
 
     /// Values within `±size`.
@@ -69,7 +78,7 @@ impl<'a> Rig<'a> {
 
     /// Records the largest difference, relative to the largest wanted value.
     pub fn compare(&mut self, kernel: &str, got: &[f32], wanted: &[f64], tolerance: f64) {
-        assert_eq!(got.len(), wanted.len(), "{kernel} and its twin differ in size");
+        assert_eq!(got.len(), wanted.len(), "{kernel} and its definition differ in size");
         let size = wanted.iter().map(|value| value.abs()).fold(f64::MIN_POSITIVE, f64::max);
         let errors =
             got.iter().zip(wanted).map(|(&got, wanted)| (f64::from(got) - wanted).abs() / size);
@@ -84,6 +93,6 @@ impl<'a> Rig<'a> {
 
     /// Records whether a row's bits are the same in two settings.
     pub fn same(&mut self, kernel: &str, got: &[f32], wanted: &[f32]) {
-        self.compare(kernel, got, &wanted.iter().copied().map(f64::from).collect::<Vec<_>>(), 0.0);
+        self.compare(kernel, got, &wide(wanted), 0.0);
     }
 }

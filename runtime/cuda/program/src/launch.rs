@@ -94,8 +94,8 @@ pub enum Argument {
     Weight(Address),
     /// The running layer's rows: `[page][row][row_bytes]`.
     Rows,
-    /// The running layer's first stamp, or outside layers the device's: `[page][layer]`.
-    Stamps,
-    /// The number of layers on the device.
-    Layers,
+    /// A group's stamps on the device, `[page][layer]`: from the running layer's, if it is in a layer.
+    Stamps(usize),
+    /// The number of a group's layers on the device.
+    Layers(usize),
 }

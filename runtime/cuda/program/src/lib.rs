@@ -2,14 +2,18 @@
 //! run in which order. The compiler writes a [`Program`] and the backend follows it, so the backend
 //! knows no model family and the plan's byte counts are the allocator's.
 
+#![warn(clippy::wildcard_enum_match_arm)]
+
 mod launch;
-pub mod meaning;
 mod weights;
 pub mod wire;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 pub use launch::{Address, Argument, Count, Extent, Kernel, Launch};
+pub use plimsoll_ir::Element;
+use plimsoll_ir::{Keep, ValueId};
 use serde::{Deserialize, Serialize};
 pub use weights::*;
 
@@ -21,7 +25,7 @@ pub struct Program {
     /// The device as the spec names it.
     pub device_name: String,
     /// The format of activations and of the cache.
-    pub precision: Format,
+    pub precision: Element,
     pub vocab: u32,
     /// In tokens.
     pub context: u32,
@@ -34,9 +38,14 @@ pub struct Program {
     pub kernels: Vec<Kernel>,
     /// The index of the kernel that scrubs pages.
     pub scrub: usize,
+    /// The index of the kernel that discards rows.
+    pub discard: usize,
     /// The index of the kernel that checks, exports and imports pages.
     pub transfer: usize,
-    /// Starts a step on every device. [`Address::Common`] points into its weights.
+    /// What each group keeps.
+    pub groups: Vec<Keep>,
+    /// Starts a step on every device, with an op that checks stamps and then one for the angles.
+    /// [`Address::Common`] points into its weights.
     pub prelude: Section,
     /// Follows the prelude on the first device.
     pub embed: Section,
@@ -44,13 +53,15 @@ pub struct Program {
     pub blocks: Vec<Section>,
     /// Each layer's index into `blocks`.
     pub layers: Vec<usize>,
-    /// Ends a step on the last device.
+    /// Ends a step on the last device, with an op for the logits and then one that samples.
     pub head: Section,
     /// One for each device, in pipeline order.
     pub stages: Vec<Stage>,
     pub buffers: wire::Buffers,
-    /// The activations that one device hands to the next.
-    pub carried: Vec<Values>,
+    /// Where the graph's values lie, and those that one device hands to the next.
+    pub values: BTreeMap<ValueId, Values>,
+    pub carried: Vec<ValueId>,
+    pub logits: Values,
 }
 
 /// Some ops and their weights.
@@ -60,8 +71,10 @@ pub struct Section {
     pub weight_bytes: u64,
     /// The bytes that a token caches here; zero outside layers.
     pub row_bytes: u64,
+    pub group: usize,
     /// How far into the scratch buffer its ops reach.
     pub scratch_bytes: u64,
+    /// A layer's are those of its block of the graph, one for one.
     pub ops: Vec<Op>,
 }
 
@@ -70,35 +83,12 @@ pub struct Section {
 pub struct Op {
     /// In order. Each applies to some sizes of step only.
     pub launches: Vec<Launch>,
-    /// What the launches compute, for the self-test.
-    pub meaning: meaning::Meaning,
 }
 
 /// One device's share of the model.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stage {
     pub layers: Range<usize>,
-}
-
-/// How numbers are stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Format {
-    Bf16,
-    F32,
-    U32,
-    /// e4m3, for matrices only.
-    Fp8,
-}
-
-impl Format {
-    /// The size of one number.
-    pub fn bytes(self) -> u64 {
-        match self {
-            Format::Fp8 => 1,
-            Format::Bf16 => 2,
-            Format::F32 | Format::U32 => 4,
-        }
-    }
 }
 
 /// An activation in the scratch buffer: `width` numbers for each row, `stride` numbers apart.
@@ -108,7 +98,7 @@ pub struct Values {
     pub offset: u64,
     pub width: u64,
     pub stride: u64,
-    pub format: Format,
+    pub format: Element,
 }
 
 impl Program {
@@ -138,14 +128,19 @@ impl Program {
         self.sections(stage).map(|(section, _)| section.scratch_bytes).max().unwrap_or(0)
     }
 
-    /// The bytes that one token caches on a device.
-    pub fn token_bytes(&self, stage: usize) -> u64 {
-        self.sections(stage).map(|(section, _)| section.row_bytes).sum()
+    /// A device's layers whose stores are in `group`.
+    pub fn members(&self, stage: usize, group: usize) -> impl Iterator<Item = usize> {
+        self.stages[stage].layers.clone().filter(move |&layer| self.block(layer).group == group)
     }
 
-    /// The bytes of one page on a device, stamps included.
-    pub fn page_bytes(&self, stage: usize) -> u64 {
-        let stamps = self.stages[stage].layers.len() as u64 * wire::STAMP_BYTES;
-        u64::from(self.page) * self.token_bytes(stage) + stamps
+    /// The bytes that one token caches in a group on a device.
+    pub fn token_bytes(&self, stage: usize, group: usize) -> u64 {
+        self.members(stage, group).map(|layer| self.block(layer).row_bytes).sum()
+    }
+
+    /// The bytes of one page of a group on a device, stamps included.
+    pub fn page_bytes(&self, stage: usize, group: usize) -> u64 {
+        let stamps = self.members(stage, group).count() as u64 * wire::STAMP_BYTES;
+        u64::from(self.page) * self.token_bytes(stage, group) + stamps
     }
 }

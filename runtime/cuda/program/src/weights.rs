@@ -6,7 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, Format};
+use crate::{Address, Element};
 
 /// The rows of a tile.
 pub const TILE: u64 = 16;
@@ -58,7 +58,7 @@ pub struct Matrix {
     /// The last strip is padded with zeros.
     pub rows: u64,
     pub columns: u64,
-    pub format: Format,
+    pub format: Element,
     pub parts: Vec<Tensor>,
     pub cut: Cut,
     pub order: Order,
@@ -132,8 +132,8 @@ impl Matrix {
     /// follow all strips' values.
     pub fn strip_scale_bytes(&self) -> u64 {
         match self.format {
-            Format::Fp8 => self.columns.div_ceil(self.scale_columns()) * 8,
-            _ => 0,
+            Element::E4m3 => self.columns.div_ceil(self.scale_columns()) * 8,
+            Element::F32 | Element::Bf16 | Element::I8 | Element::U32 => 0,
         }
     }
 

@@ -1,18 +1,106 @@
-//! What host and kernels exchange in a step. Records are `u32` words; `kernels/step.cu` names them.
+//! What host and kernels exchange in a step. Each record is declared here once, for both.
 
 use serde::{Deserialize, Serialize};
 
-/// A page's generation and the rows written, for one layer.
-pub const STAMP_BYTES: u64 = 8;
+/// Some 32-bit words.
+pub trait Record {
+    const WORDS: usize;
 
-/// The words of each kind of record.
-pub const SPAN_WORDS: usize = 3;
-pub const ROW_WORDS: usize = 4;
-pub const WORK_WORDS: usize = 6;
-pub const PAGE_WORDS: usize = 2;
-pub const SAMPLE_WORDS: usize = 12;
-pub const ADJUSTMENT_WORDS: usize = 3;
-pub const RESULT_WORDS: usize = 42;
+    fn put(&self, words: &mut [u32]);
+}
+
+impl Record for u32 {
+    const WORDS: usize = 1;
+
+    fn put(&self, words: &mut [u32]) {
+        words[0] = *self;
+    }
+}
+
+macro_rules! records {
+    ($($(#[$doc:meta])* $name:ident, $align:literal { $($(#[$note:meta])* $field:ident: $kind:ty),* $(,)? })*) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, Debug, Default)]
+            pub struct $name { $($(#[$note])* pub $field: $kind),* }
+
+            impl Record for $name {
+                const WORDS: usize = [$(stringify!($field)),*].len();
+
+                fn put(&self, words: &mut [u32]) {
+                    words.copy_from_slice(&[$(u32::from_ne_bytes(self.$field.to_ne_bytes())),*]);
+                }
+            }
+        )*
+
+        const STRUCTS: &str = concat!($(
+            "struct alignas(", $align, ") ", stringify!($name), " {",
+            $(" ", stringify!($kind), " ", stringify!($field), ";",)*
+            " };\n",
+        )*);
+    };
+}
+
+records! {
+    PageRef, 8 { id: u32, generation: u32 }
+
+    /// What a page holds for one layer.
+    Stamp, 8 { generation: u32, rows: u32 }
+
+    /// One sequence's rows.
+    Span, 4 {
+        position: u32,
+        /// Its page `i` is entry `pages + i` of the step's list, where the sum wraps round. Only
+        /// those that it still reads are there.
+        pages: u32,
+        /// Its pages from position zero.
+        page_count: u32,
+    }
+
+    Row, 16 { token: u32, span: u32, position: u32, page: u32 }
+
+    /// Attention for `rows` consecutive rows of a span: over all their keys, or over one segment.
+    Work, 8 { span: u32, pages: u32, row: u32, rows: u32, position: u32, segment: u32 }
+
+    Sample, 16 {
+        row: u32,
+        slot: u32,
+        /// [`GIVEN`], [`GREEDY`] or [`DRAW`].
+        pick: u32,
+        token_or_top_k: u32,
+        temperature: f32,
+        top_p: f32,
+        min_p: f32,
+        uniform: u32,
+        adjustments: u32,
+        adjustments_end: u32,
+        /// This and the next may be [`NONE`].
+        mask: u32,
+        logprobs: u32,
+    }
+
+    Adjustment, 4 { token: u32, repetition: f32, add: f32 }
+
+    /// A sample's result is one of these for its token, and then [`MAX_TOP`] for the likeliest.
+    Scored, 4 { token: u32, logprob: f32 }
+}
+
+/// The records and their constants, in C++.
+pub fn declarations() -> String {
+    format!(
+        "using f32 = float;\n{STRUCTS}\
+         constexpr u32 GIVEN = {GIVEN}, GREEDY = {GREEDY}, DRAW = {DRAW};\n\
+         constexpr u32 CARRIED = {CARRIED}, MAX_TOP = {MAX_TOP}, PAGES_A_LAUNCH = {PAGES_A_LAUNCH};\n"
+    )
+}
+
+pub const GIVEN: u32 = 0;
+pub const GREEDY: u32 = 1;
+pub const DRAW: u32 = 2;
+
+pub const MAX_TOP: usize = 20;
+pub const RESULT_WORDS: usize = (1 + MAX_TOP) * Scored::WORDS;
+pub const STAMP_BYTES: u64 = 4 * Stamp::WORDS as u64;
 
 /// An absent index or token.
 pub const NONE: u32 = u32::MAX;
@@ -36,7 +124,7 @@ pub fn segments(keys: u32) -> u32 {
 
 /// Offsets into every device's scratch buffer, in ascending order. Everything before `counts`
 /// starts as zeros. A step uploads `bad..` and downloads `results..counts`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Buffers {
     /// Attention's counts of finished segments, which it resets itself.
     pub tickets: u64,
@@ -47,15 +135,21 @@ pub struct Buffers {
     pub bad: u64,
     /// The step's [`crate::Count`]s, then whether stamps are checked: always, but under fault injection.
     pub counts: u64,
-    pub spans: u64,
     pub samples: u64,
-    pub rows: u64,
-    pub tiles: u64,
-    pub splits: u64,
+    pub groups: Vec<Paged>,
     pub pages: u64,
     pub adjustments: u64,
     pub masks: u64,
     pub end: u64,
+}
+
+/// The records that name pages. Each group has its own, so that no kernel knows of groups.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Paged {
+    pub spans: u64,
+    pub rows: u64,
+    pub tiles: u64,
+    pub splits: u64,
 }
 
 /// The slots for a batch size.

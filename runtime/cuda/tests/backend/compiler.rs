@@ -4,7 +4,7 @@ use std::fs;
 
 use plimsoll_capacity::Tokens;
 use plimsoll_codegen::cuda::{Compiled, compile};
-use plimsoll_codegen::graph::Graph;
+use plimsoll_codegen::graph::fused;
 use plimsoll_dsl::model::{Attention, Model};
 use plimsoll_dsl::plan::{Precision, Target};
 
@@ -14,7 +14,7 @@ use crate::support::{Roomy, family, isolated, small, target};
 fn compiled(model: &Model) -> Result<Compiled, String> {
     let target =
         Target { chunk: Tokens(1), batch: 1, ..target(&small::<Roomy>(), Precision::Bf16) };
-    compile(&Graph::new(model, &target), &target)
+    compile(&fused(model, &target), &target)
 }
 
 #[test]

@@ -61,7 +61,7 @@ fn nan_in_unwritten_rows_changes_no_bit() {
     for name in ["llama", "glm_moe_dsa"] {
         let backend = &mut *load(&family(name), small::<Roomy>());
         let poisoned = Sequence::new(0, 16);
-        backend.scrub(&poisoned.pages, Fill::NaN).unwrap();
+        backend.scrub(0, &poisoned.pages, Fill::NaN).unwrap();
         assert_eq!(answer(backend, poisoned), answer(backend, Sequence::new(0, 0)), "{name}");
     }
 }
@@ -96,7 +96,7 @@ fn pages_past_two_to_the_32_elements_give_the_same_bits() {
         let wanted = (answer(backend, near.clone()), exported(backend, &near.pages, 143));
         for far in FAR.map(|first| Sequence::new(0, first)) {
             assert!((answer(backend, far.clone()), exported(backend, &far.pages, 143)) == wanted);
-            backend.scrub(&far.pages, Fill::NaN).unwrap();
+            backend.scrub(0, &far.pages, Fill::NaN).unwrap();
         }
         assert!(exported(backend, &other.pages, 143) == before);
     });
@@ -106,11 +106,12 @@ fn pages_past_two_to_the_32_elements_give_the_same_bits() {
 fn a_step_that_would_reach_outside_a_buffer_is_refused() {
     let backend = &mut *load(&family("llama"), small::<Roomy>());
     type Breakage = fn(&mut Step);
-    let breakages: [(&str, Breakage); 8] = [
+    let breakages: [(&str, Breakage); 9] = [
         ("vocabulary", |step| step.tokens[0] = 416),
         ("outside the pool", |step| step.pages[1].id = 1 << 20),
         ("window", |step| step.spans[0].position = 1_008),
         ("lacks pages", |step| step.spans[0].position = 16),
+        ("discard", |step| step.spans[0].discard = 1),
         ("slot", |step| step.spans[0].slot = 64),
         ("cover", |step| step.tokens.push(0)),
         ("sample", |step| step.samples[0].mask = Some(0)),

@@ -1,6 +1,7 @@
 //! The backend and its kernels on the simulator, with random weights. These tests need NVRTC.
 
 mod compiler;
+mod faults;
 mod isolation;
 mod pipeline;
 mod shapes;

@@ -4,12 +4,17 @@ use plimsoll_capacity::Devices;
 use plimsoll_engine::backend::Depth;
 use plimsoll_engine::step::StepOutput;
 
-use crate::support::{Roomy, Sequence, family, isolated, load, run, small, step};
+use crate::support::{Roomy, Sequence, family, isolated, load, run, selftest, small, step};
 
 /// Prefill, mixed and decode steps of three sequences, all in flight together. One span lies.
 fn outputs<D: Devices>(name: &str) -> Vec<StepOutput> {
     let backend = &mut *load(&family(name), small::<D>());
-    assert!(backend.selftest(Depth::StartUp).unwrap().iter().all(|check| check.passed()));
+    assert!(
+        selftest(backend, &family(name), Depth::StartUp)
+            .unwrap()
+            .iter()
+            .all(|check| check.passed())
+    );
     let [mut a, mut b, mut c] = [0, 1, 2].map(|slot| Sequence::new(slot, 16 * slot));
     let mut liar = Sequence { position: 20, ..Sequence::new(3, 48) };
     let steps = [

@@ -1,14 +1,15 @@
-//! Every kernel against its plain twin: for the small checkpoints, real models and awkward shapes.
+//! Every kernel against the evaluator: for the small checkpoints, real models and awkward shapes.
 
 use plimsoll_capacity::{Capacity, Tokens};
+use plimsoll_codegen::graph::unfused;
 use plimsoll_dsl::model::{Attention, Ffn, Keys, Model, Pairing};
 use plimsoll_dsl::plan::{Precision, Target};
 use plimsoll_engine::backend::Depth;
 
-use crate::support::{Roomy, capacity, family, isolated, models, passes_selftest, small, target};
+use crate::support::*;
 
 #[test]
-fn the_small_checkpoints_kernels_match_their_twins() {
+fn the_small_checkpoints_kernels_match_the_evaluator() {
     isolated(&[], || {
         for name in ["llama", "qwen2_yarn", "qwen3", "qwen3_moe", "glm_moe_dsa", "glm_fp8"] {
             for precision in [Precision::Bf16, Precision::F32] {
@@ -21,6 +22,16 @@ fn the_small_checkpoints_kernels_match_their_twins() {
                 );
             }
         }
+    });
+}
+
+#[test]
+fn a_graph_is_right_before_it_is_fused() {
+    isolated(&[], || {
+        let (model, capacity) = (family("qwen3_moe"), small::<Roomy>());
+        let model = Model { layers: [family("qwen3").layers[0], model.layers[1]].into(), ..model };
+        let target = target(&capacity, Precision::Bf16);
+        graph_passes_selftest(&model, &unfused(&model, &target), &target, capacity, Depth::Full);
     });
 }
 
@@ -46,17 +57,17 @@ fn real_dense_models() {
 }
 
 #[test]
-fn the_135m_1b_and_8b_kernels_match_their_twins_on_sm_90() {
+fn the_135m_1b_and_8b_kernels_match_the_evaluator_on_sm_90() {
     isolated(&[], real_dense_models);
 }
 
 #[test]
-fn the_135m_1b_and_8b_kernels_match_their_twins_on_sm_80() {
+fn the_135m_1b_and_8b_kernels_match_the_evaluator_on_sm_80() {
     isolated(&[("GPU_SIM_ARCH", "sm_80")], real_dense_models);
 }
 
 #[test]
-fn glm_5_3s_kernels_match_their_twins() {
+fn glm_5_3s_kernels_match_the_evaluator() {
     isolated(&[], || {
         let mut model = models("models/glm-5-3/model.plim").remove(0);
         // A dense layer with an indexer, and a layer of experts that shares its selection.
@@ -95,7 +106,7 @@ fn awkward_model() -> Model {
 }
 
 #[test]
-fn awkward_shapes_match_their_twins_with_long_pages_and_little_shared_memory() {
+fn awkward_shapes_match_the_evaluator_with_long_pages_and_little_shared_memory() {
     isolated(&[("GPU_SIM_ARCH", "sm_89")], || {
         let capacity = capacity::<2_783, 3_072, 256, Roomy>();
         let target = Target { batch: 3, ..target(&capacity, Precision::Bf16) };
@@ -106,13 +117,20 @@ fn awkward_shapes_match_their_twins_with_long_pages_and_little_shared_memory() {
 #[test]
 fn the_self_test_notices_each_kernel_that_does_nothing() {
     let skipped = std::env::var("GPU_SIM_SKIP");
-    for kernel in ["check_stamps", "matmul_residual_tiled", "matmul_qkv_stream32", "sample"] {
+    for kernel in [
+        "check_stamps",
+        "discard_rows",
+        "angles",
+        "matmul_residual_tiled",
+        "matmul_qkv_stream32",
+        "sample",
+    ] {
         if skipped.as_deref().is_ok_and(|skipped| skipped != kernel) {
             continue;
         }
         isolated(&[("GPU_SIM_SKIP", kernel)], || {
-            let result =
-                crate::support::load(&family("llama"), small::<Roomy>()).selftest(Depth::StartUp);
+            let model = family("llama");
+            let result = selftest(&mut *load(&model, small::<Roomy>()), &model, Depth::StartUp);
             let complaint = match result {
                 Ok(checks) => {
                     checks.into_iter().find(|check| !check.passed()).expect("a check fails").kernel

@@ -6,11 +6,12 @@ use std::process::Command;
 use plimsoll_capacity::{Capacity, Device, Devices, Fits, Pool, Tokens, Window};
 use plimsoll_checkpoint::Weights;
 use plimsoll_codegen::cuda::compile;
-use plimsoll_codegen::graph::Graph;
+use plimsoll_codegen::graph::fused;
 use plimsoll_dsl::model::Model;
 use plimsoll_dsl::plan::{Precision, Processor, Target, WeightFormat};
-use plimsoll_engine::backend::{Backend, Depth};
+use plimsoll_engine::backend::{Backend, Check, Depth, Fault};
 use plimsoll_engine::step::{PageRef, Pick, Sample, Span, Step, StepOutput};
+use plimsoll_ir::Graph;
 
 /// A budget that any model here is within.
 pub type Roomy = Device<{ 1 << 62 }, { 1 << 40 }, { 1 << 30 }, { 1 << 40 }, 0>;
@@ -54,17 +55,21 @@ pub fn target(capacity: &Capacity, precision: Precision) -> Target {
     }
 }
 
-pub fn load_for(model: &Model, target: &Target, capacity: Capacity) -> Box<dyn Backend> {
-    let compiled =
-        compile(&Graph::new(model, target), target).unwrap_or_else(|error| panic!("{error}"));
+pub fn load_for(graph: &Graph, target: &Target, capacity: Capacity) -> Box<dyn Backend> {
+    let compiled = compile(graph, target).unwrap_or_else(|error| panic!("{error}"));
     let cubins: Vec<&[u8]> = compiled.cubins.iter().map(Vec::as_slice).collect();
     let program = serde_json::to_string(&compiled.program).unwrap();
     let backend = plimsoll_cuda::load(&program, &cubins, capacity, &Weights::random(1), None);
     let backend = backend.unwrap_or_else(|error| panic!("{error}"));
     for (allocated, planned) in
-        backend.info().allocated.iter().zip(plimsoll_codegen::measure(model, target))
+        backend.info().allocated.iter().zip(plimsoll_codegen::footprints(graph, target))
     {
-        let pool = capacity.allocated().0 * planned.page_bytes.0;
+        let pool = capacity
+            .groups()
+            .iter()
+            .zip(planned.pages)
+            .map(|(it, page)| it.allocated().0 * page.1.0)
+            .sum();
         assert_eq!(
             [allocated.weights, allocated.pool, allocated.scratch],
             [planned.weights.0, pool, planned.scratch.0]
@@ -74,12 +79,34 @@ pub fn load_for(model: &Model, target: &Target, capacity: Capacity) -> Box<dyn B
 }
 
 pub fn load(model: &Model, capacity: Capacity) -> Box<dyn Backend> {
-    load_for(model, &target(&capacity, Precision::Bf16), capacity)
+    let target = target(&capacity, Precision::Bf16);
+    load_for(&fused(model, &target), &target, capacity)
+}
+
+/// Holds a backend that [`load`] gave to its model.
+pub fn selftest(
+    backend: &mut dyn Backend,
+    model: &Model,
+    depth: Depth,
+) -> Result<Vec<Check>, Fault> {
+    let graph = fused(model, &target(&backend.info().capacity, Precision::Bf16));
+    plimsoll_selftest::run(backend, &graph, &Weights::random(1), depth)
 }
 
 /// Runs the self-test, which must pass and, if it is the full one, reach every kernel.
 pub fn passes_selftest(model: &Model, target: &Target, capacity: Capacity, depth: Depth) {
-    let checks = load_for(model, target, capacity).selftest(depth).unwrap();
+    graph_passes_selftest(model, &fused(model, target), target, capacity, depth);
+}
+
+pub fn graph_passes_selftest(
+    model: &Model,
+    graph: &Graph,
+    target: &Target,
+    capacity: Capacity,
+    depth: Depth,
+) {
+    let backend = &mut *load_for(graph, target, capacity);
+    let checks = plimsoll_selftest::run(backend, graph, &Weights::random(1), depth).unwrap();
     let failed: Vec<_> = checks.iter().filter(|check| !check.passed()).collect();
     assert!(failed.is_empty(), "{} at {:?}: {failed:#?}", model.name, target.precision);
     let worst = checks.iter().max_by(|a, b| a.error.total_cmp(&b.error)).unwrap();
@@ -89,7 +116,7 @@ pub fn passes_selftest(model: &Model, target: &Target, capacity: Capacity, depth
         target.precision,
         checks.len()
     );
-    for kernel in compile(&Graph::new(model, target), target).unwrap().program.kernels {
+    for kernel in compile(graph, target).unwrap().program.kernels {
         let ran = checks
             .iter()
             .any(|check| check.kernel.split([' ', ',']).any(|word| word == kernel.name));
@@ -145,13 +172,14 @@ impl Sequence {
             mask: None,
             logprobs: Some(5),
         });
-        let pages = page..step.pages.len() as u32;
+        let pages = [page..step.pages.len() as u32, 0..0, 0..0, 0..0];
         step.spans.push(Span {
             rows: first..first + length,
             position,
             pages,
             slot: self.slot,
             carried: rows == 0,
+            discard: 0,
         });
         self.position = end;
     }

@@ -1,57 +1,28 @@
-//! Who holds each KV page: the pool, one sequence, or the prefix cache.
+//! Who holds each KV page. Every group of stores has a shelf of its own, and a sequence a table on
+//! each. This is the only place that knows how the groups differ.
 
 mod cache;
 mod pool;
 mod prefix;
+mod shelf;
+mod table;
 
-use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
-use plimsoll_capacity::Capacity;
+use plimsoll_capacity::{Capacity, Keep, MAX_GROUPS, Tokens};
 
-use crate::gate::{CANARY, TenantId};
+use crate::gate::TenantId;
 use crate::step::PageRef;
-use cache::{Cache, Sealed};
-use pool::{Owned, Pool};
 pub(crate) use prefix::{Key, Prefix};
+pub(crate) use shelf::Shelf;
+pub(crate) use table::{Reach, Table};
 
-enum Claim {
-    Owned(Owned),
-    Sealed(Sealed),
-}
+/// A sequence's table on each shelf.
+pub(crate) type Tables = [Table; MAX_GROUPS];
 
-/// A sequence's pages, from position zero.
-#[derive(Default)]
-pub(crate) struct PageTable {
-    /// Full pages that came from the cache or were offered to it.
-    full: Vec<Claim>,
-    /// The pages after them.
-    open: VecDeque<Owned>,
-}
-
-impl PageTable {
-    pub fn len(&self) -> usize {
-        self.full.len() + self.open.len()
-    }
-
-    /// The leading pages that need no [`Kv::seal`].
-    pub fn sealed(&self) -> usize {
-        self.full.len()
-    }
-
-    pub fn pages(&self) -> impl Iterator<Item = PageRef> {
-        let full = self.full.iter().map(|claim| match claim {
-            Claim::Owned(owned) => owned.page(),
-            Claim::Sealed(sealed) => sealed.page(),
-        });
-        full.chain(self.open.iter().map(Owned::page))
-    }
-
-    pub fn reserve(&mut self, pages: usize) {
-        self.full.reserve_exact(pages);
-        self.open.reserve_exact(pages);
-    }
-}
+/// A number of pages for each shelf.
+pub(crate) type Counts = [usize; MAX_GROUPS];
 
 /// What stands between a sequence and the pages that it wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,187 +32,202 @@ pub(crate) enum Shortage {
     Pool,
 }
 
+/// How a waiting sequence would start.
+pub(crate) struct Outset {
+    /// The pages of its prompt that the cache spares it.
+    pub hit: usize,
+    /// The first row that it computes: after those, or after the rows of a hand-off.
+    position: usize,
+    /// The pages that it takes from each pool, and what they and the cached ones add to those in use.
+    new: Counts,
+    pub wanted: Counts,
+}
+
 pub(crate) struct Kv {
-    pub pool: Pool,
-    cache: Cache,
-    /// The most pages that tenants may hold together. The canary's come on top.
-    limit: usize,
-    managed: usize,
-    /// The pages that each tenant holds, cached ones included, and their sum without the canary's.
-    held: Vec<usize>,
-    lent: usize,
-    lifetime: Duration,
-    next_expiry: Option<Duration>,
+    /// The first is for the stores that keep every row.
+    pub shelves: Vec<Shelf>,
+    page: usize,
 }
 
 impl Kv {
     pub fn new(capacity: &Capacity, lifetime: Option<Duration>) -> Kv {
-        let managed = capacity.managed().0 as usize;
-        Kv {
-            pool: Pool::new(managed as u32),
-            cache: Cache::new(if lifetime.is_some() { managed } else { 0 }),
-            limit: capacity.pool().0 as usize,
-            managed,
-            held: Vec::new(),
-            lent: 0,
-            lifetime: lifetime.unwrap_or_default(),
-            next_expiry: None,
+        let shelves = capacity.groups().iter().map(|group| Shelf::new(group, lifetime)).collect();
+        Kv { shelves, page: capacity.page().0 as usize }
+    }
+
+    /// Whether any group keeps a state, which can be saved but not cut back.
+    pub fn has_states(&self) -> bool {
+        self.shelves.iter().any(|shelf| shelf.keep == Keep::Latest)
+    }
+
+    pub fn total(&self, count: impl Fn(&Shelf) -> usize) -> u64 {
+        self.shelves.iter().map(count).sum::<usize>() as u64
+    }
+
+    /// The most pages of a group that a sequence of `rows` rows holds.
+    pub fn most(&self, group: usize, rows: usize) -> usize {
+        let Shelf { keep, most, .. } = self.shelves[group];
+        match keep {
+            Keep::All | Keep::Last(_) => most.min(rows.div_ceil(self.page)),
+            Keep::Latest => most,
         }
     }
 
-    pub fn set_tenants(&mut self, count: usize) {
-        self.held.resize(count, 0);
-        self.cache.set_tenants(count);
+    /// Whether a sequence that is to have `rows` rows will hold more of a group's pages than now.
+    pub fn grows(&self, tables: &Tables, group: usize, rows: usize) -> bool {
+        let keep = self.shelves[group].keep;
+        let [rows, ahead, page] = [rows, 1, self.page].map(|count| Tokens(count as u64));
+        (tables[group].len() as u64) < keep.most_pages(rows, ahead, page).0
     }
 
-    /// The pages that cannot be evicted.
-    pub fn used(&self) -> usize {
-        self.lent - self.cache.idle()
-    }
-
-    /// The pages that tenants could still use.
-    pub fn spare(&self) -> usize {
-        self.limit - self.used()
-    }
-
-    pub fn used_by(&self, tenant: TenantId) -> usize {
-        self.held[tenant] - self.cache.idle_of(tenant)
-    }
-
-    pub fn cached(&self) -> usize {
-        self.cache.idle()
-    }
-
-    /// Why a tenant that may hold `share` pages cannot use `more` than it does.
-    pub fn shortage(&self, tenant: TenantId, share: usize, more: usize) -> Option<Shortage> {
-        if tenant == CANARY {
-            None
-        } else if self.used_by(tenant) + more > share && share < self.limit {
-            Some(Shortage::Share)
-        } else {
-            (more > self.spare()).then_some(Shortage::Pool)
+    /// For a sequence of `known` tokens that may take the pages with these keys from the cache. With
+    /// a hand-off, it computes only its last.
+    pub fn outset(&self, tenant: TenantId, keys: &[Key], known: usize, is_handed: bool) -> Outset {
+        let (page, mut hit) = (self.page, keys.len());
+        let hits =
+            |hit| self.shelves.iter().map(move |it| it.longest_hit(tenant, &keys[..hit], page));
+        while let Some(shorter) = hits(hit).find(|&pages| pages < hit) {
+            hit = shorter;
         }
-    }
-
-    /// How many of the leading cached pages are in use already, and so would cost nothing.
-    pub fn in_use(&self, tenant: TenantId, keys: &[Key]) -> usize {
-        let found = keys.iter().map_while(|key| self.cache.is_idle(tenant, *key));
-        found.filter(|idle| !idle).count()
-    }
-
-    /// Puts the leading cached pages in an empty table.
-    pub fn attach(&mut self, table: &mut PageTable, tenant: TenantId, keys: &[Key]) {
-        let found = keys.iter().map_while(|key| self.cache.share(tenant, *key));
-        table.full.extend(found.map(Claim::Sealed));
-    }
-
-    /// Extends a table to `pages`, evicting as needed. There must be no [`Kv::shortage`].
-    pub fn grow(&mut self, table: &mut PageTable, tenant: TenantId, share: usize, pages: usize) {
-        while table.len() < pages {
-            if tenant != CANARY {
-                while self.held[tenant] >= share && self.evict(tenant) {}
-                if self.lent == self.limit {
-                    // The largest cache pays, so that a flood cannot empty its neighbours'.
-                    let largest = (0..self.held.len()).max_by_key(|&t| self.cache.idle_of(t));
-                    self.evict(largest.unwrap_or(tenant));
+        let position = if is_handed { known - 1 } else { hit * page };
+        let mut outset =
+            Outset { hit, position, new: Counts::default(), wanted: Counts::default() };
+        for (group, shelf) in self.shelves.iter().enumerate() {
+            let cached = &keys[shelf.needed(hit, position, page)];
+            let held = match shelf.keep {
+                Keep::All | Keep::Last(_) => {
+                    shelf.most.min(known.div_ceil(page) - shelf.keep.first_row(position) / page)
                 }
-                self.lent += 1;
-            }
-            self.held[tenant] += 1;
-            table.open.push_back(self.pool.take().expect("there was no shortage"));
-        }
-    }
-
-    /// Offers the table's next page to the cache. Every row of it must have been written.
-    pub fn seal(&mut self, table: &mut PageTable, tenant: TenantId, key: Key) {
-        if let Some(page) = table.open.pop_front() {
-            let claim = self.cache.seal(page, tenant, key).map_or_else(Claim::Owned, Claim::Sealed);
-            table.full.push(claim);
-        }
-    }
-
-    /// Keeps a table's pages from being shared again.
-    pub fn distrust(&mut self, table: &PageTable) {
-        for claim in &table.full {
-            if let Claim::Sealed(sealed) = claim {
-                self.cache.forget(sealed);
-            }
-        }
-    }
-
-    /// Empties a table on which all work has ended. The last page goes first, so that a prefix
-    /// outlives what follows it.
-    pub fn release(&mut self, table: &mut PageTable, tenant: TenantId, now: Duration) {
-        while let Some(page) = table.open.pop_back() {
-            self.free(page, tenant);
-        }
-        while let Some(claim) = table.full.pop() {
-            let page = match claim {
-                Claim::Owned(page) => Some(page),
-                Claim::Sealed(sealed) => self.cache.release(sealed, now),
+                Keep::Latest => cached.len() + 1,
             };
-            match page {
-                Some(page) => self.free(page, tenant),
-                None => _ = self.next_expiry.get_or_insert(now.saturating_add(self.lifetime)),
-            }
+            outset.new[group] = held - cached.len();
+            outset.wanted[group] = held - shelf.in_use(tenant, cached);
+        }
+        outset
+    }
+
+    /// Fills empty tables as [`Kv::outset`] has just said. There must be no shortage.
+    pub fn begin(
+        &mut self,
+        tables: &mut Tables,
+        (tenant, shares): (TenantId, Counts),
+        keys: &[Key],
+        &Outset { hit, position, new, .. }: &Outset,
+    ) {
+        for (group, (shelf, table)) in self.shelves.iter_mut().zip(tables).enumerate() {
+            (table.first, table.since) =
+                (shelf.keep.first_row(position) / self.page, hit * self.page);
+            shelf.attach(table, tenant, &keys[shelf.needed(hit, position, self.page)]);
+            shelf.grow(table, tenant, shares[group], new[group]);
         }
     }
 
-    /// Frees the cached pages that have been unused for their lifetime.
-    pub fn expire(&mut self, now: Duration) {
-        if self.next_expiry.is_none_or(|expiry| now < expiry) {
-            return;
+    /// The rows from `reach.start` that there are pages for in every group.
+    pub fn room(&self, tables: &Tables, reach: Reach) -> usize {
+        let room = |(shelf, table): (&Shelf, &Table)| table.room(shelf.keep, reach, self.page);
+        self.shelves.iter().zip(tables).map(room).fold(usize::MAX, usize::min)
+    }
+
+    /// Whether a group's table wants another page for `reach`, and may hold one. If so, whether even
+    /// the next row must wait for it.
+    pub fn wants_page(&self, tables: &Tables, group: usize, reach: Reach) -> Option<bool> {
+        let (Shelf { keep, most, .. }, table) = (&self.shelves[group], &tables[group]);
+        (table.lacks(*keep, reach, self.page) > 0 && table.len() < *most)
+            .then(|| table.room(*keep, reach, self.page) == 0)
+    }
+
+    /// Adds that page. There must be no shortage.
+    pub fn add_page(
+        &mut self,
+        tables: &mut Tables,
+        (tenant, shares): (TenantId, Counts),
+        group: usize,
+        reach: Reach,
+    ) {
+        tables[group].since = reach.start;
+        self.shelves[group].grow(&mut tables[group], tenant, shares[group], 1);
+    }
+
+    /// Appends the pages of a span to a step's, and gives their places.
+    pub fn list(
+        &self,
+        tables: &Tables,
+        rows: Range<usize>,
+        pages: &mut Vec<PageRef>,
+    ) -> [Range<u32>; MAX_GROUPS] {
+        let mut places: [Range<u32>; MAX_GROUPS] = Default::default();
+        for ((shelf, table), place) in self.shelves.iter().zip(tables).zip(&mut places) {
+            place.start = pages.len() as u32;
+            pages.extend(table.listed(shelf.keep, rows.clone(), self.page));
+            place.end = pages.len() as u32;
         }
-        self.next_expiry = None;
-        for tenant in 0..self.held.len() {
-            while let Some(since) = self.cache.oldest(tenant) {
-                let expiry = since.saturating_add(self.lifetime);
-                if now < expiry {
-                    self.next_expiry = Some(self.next_expiry.map_or(expiry, |e| e.min(expiry)));
-                    break;
-                }
-                self.evict(tenant);
-            }
+        places
+    }
+
+    /// The pages that hold `rows` of the layers that keep this, and what the stamps count of them.
+    pub fn holding(
+        &self,
+        tables: &Tables,
+        keep: Keep,
+        rows: &Range<usize>,
+        written: usize,
+    ) -> Option<(Vec<PageRef>, usize)> {
+        let group = self.shelves.iter().position(|shelf| shelf.keep == keep)?;
+        let pages = tables[group].holding(keep, rows, written, self.page)?;
+        Some((pages, if keep == Keep::Latest { rows.end } else { rows.len() }))
+    }
+
+    /// Offers the cache the pages with these keys, whose every row has been written and accepted. A
+    /// state is offered only if it is at the end of the last and will be left as it is.
+    pub fn seal(&mut self, tables: &mut Tables, tenant: TenantId, keys: &[Key], with_state: bool) {
+        for (shelf, table) in self.shelves.iter_mut().zip(tables) {
+            let first = match shelf.keep {
+                Keep::All | Keep::Last(_) => table.sealed(),
+                Keep::Latest => keys.len() - usize::from(with_state),
+            };
+            keys.iter().skip(first).for_each(|&key| shelf.seal(table, tenant, key));
         }
     }
 
-    pub fn next_expiry(&self) -> Option<Duration> {
-        self.next_expiry
-    }
-
-    /// Counts every page, given every table that exists, and says what does not add up.
-    pub fn audit<'a>(&self, tables: impl Iterator<Item = &'a PageTable>) -> Result<(), String> {
-        let (mut owned, mut references) = (0, 0);
-        for table in tables {
-            let sealed = table.full.iter().filter(|c| matches!(c, Claim::Sealed(_))).count();
-            owned += table.len() - sealed;
-            references += sealed;
+    /// Gives up the pages that no row from `written` on reads. All work before that row has ended.
+    pub fn trim(&mut self, tables: &mut Tables, tenant: TenantId, written: usize, now: Duration) {
+        for (shelf, table) in self.shelves.iter_mut().zip(tables) {
+            shelf.behead(table, table.spent(shelf.keep, written, self.page), tenant, now);
         }
-        let ((sealed, users), spare) = (self.cache.count(), self.pool.spare());
-        let charged: usize = self.held.iter().sum();
-        if owned + sealed + spare == self.managed
-            && references == users
-            && charged == owned + sealed
-            && charged == self.lent + self.held[CANARY]
-            && self.lent <= self.limit
-        {
-            return Ok(());
+    }
+
+    /// Gives up the pages that hold only rows from `written` on, where any state was saved. All work
+    /// has ended.
+    pub fn rewind(&mut self, tables: &mut Tables, tenant: TenantId, written: usize, now: Duration) {
+        for (shelf, table) in self.shelves.iter_mut().zip(tables) {
+            let pages = match shelf.keep {
+                Keep::All | Keep::Last(_) => written.div_ceil(self.page) - table.first,
+                Keep::Latest => 1,
+            };
+            shelf.truncate(table, pages, tenant, now);
+            table.since = 0;
         }
-        Err(format!(
-            "the page audit failed: of {} pages, {spare} are free, {owned} owned, {sealed} sealed \
-             and {charged} charged to tenants; {references} of {users} references were found",
-            self.managed
-        ))
     }
 
-    /// Frees the tenant's least recently used cached page, if it has one.
-    pub fn evict(&mut self, tenant: TenantId) -> bool {
-        self.cache.evict(tenant).map(|page| self.free(page, tenant)).is_some()
+    /// Empties tables on which all work has ended.
+    pub fn release(&mut self, tables: &mut Tables, tenant: TenantId, now: Duration) {
+        for (shelf, table) in self.shelves.iter_mut().zip(tables) {
+            shelf.truncate(table, 0, tenant, now);
+        }
     }
 
-    fn free(&mut self, page: Owned, tenant: TenantId) {
-        self.held[tenant] -= 1;
-        self.lent -= usize::from(tenant != CANARY);
-        self.pool.give(page);
+    /// Keeps these tables' pages from being shared again.
+    pub fn distrust(&mut self, tables: &Tables) {
+        self.shelves.iter_mut().zip(tables).for_each(|(shelf, table)| shelf.distrust(table));
+    }
+
+    pub fn needs_scrub(&self) -> bool {
+        self.shelves.iter().any(|shelf| shelf.pool.needs_scrub())
+    }
+
+    /// Counts every page, given every sequence's tables, and says what does not add up.
+    pub fn audit<'a>(&self, all: impl Iterator<Item = &'a Tables> + Clone) -> Result<(), String> {
+        let mut shelves = self.shelves.iter().enumerate();
+        shelves.try_for_each(|(group, shelf)| shelf.audit(all.clone().map(|it| &it[group])))
     }
 }

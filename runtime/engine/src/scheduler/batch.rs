@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::Scheduler;
 use crate::Failure;
 use crate::gate::CANARY;
-use crate::sequence::{Sequence, SequenceId, Work, pages};
+use crate::sequence::{Sequence, SequenceId, Work};
 use crate::step::{Pick, Sample, Span, Step};
 
 /// An embedder's constraint may compute its masks here, between steps. Once a tenant's have taken
@@ -21,9 +21,9 @@ const MASK_TIME: Duration = Duration::from_millis(10);
 pub(super) struct Part {
     pub sequence: SequenceId,
     pub rows: usize,
-    /// Its samples: this many scores, then perhaps a choice.
+    /// Its samples: this many scores, then a choice after its last token and after each draft.
     pub scores: usize,
-    pub chooses: bool,
+    pub choices: usize,
 }
 
 /// Runs a constraint's code, which must not take the engine down with it.
@@ -36,15 +36,16 @@ impl Scheduler {
     /// Running ahead without a sequence that cannot would split the batch in two, and read the
     /// weights twice for each token. Waiting costs only the host's time between steps.
     pub(super) fn should_wait_for_tokens(&self) -> bool {
-        let left_behind = |s: &Sequence| s.work() == Work::Unseen && !s.can_run_ahead();
+        let left_behind =
+            |s: &Sequence| s.is_verifying() || s.work() == Work::Unseen && !s.can_run_ahead();
         self.stages == 1 && self.running.iter().any(left_behind)
     }
 
-    /// The rows that a sequence could add now.
+    /// The rows that a sequence has to add, if it can add any now.
     fn ready_rows(&self, sequence: &Sequence) -> usize {
         match sequence.work() {
-            Work::Rows(rows) if self.has_room(sequence) => rows,
-            Work::Unseen if self.stages == 1 && self.has_room(sequence) => 1,
+            Work::Rows(rows) if self.room(sequence) > 0 => rows,
+            Work::Unseen if self.stages == 1 && self.room(sequence) > 0 => 1,
             _ => 0,
         }
     }
@@ -99,12 +100,13 @@ impl Scheduler {
                 continue;
             }
             let start = self.running[index].scheduled;
-            let mut rows = ready;
+            let wanted = ready + self.running[index].drafts.len();
+            let mut rows = wanted.min(self.room(&self.running[index]));
             if ready == 1 {
                 let Some(fewer) = decodes.checked_sub(1) else { continue };
                 decodes = fewer;
             } else if tenant != CANARY {
-                rows = self.pace.fit(&mut load, start..start + ready.min(rows_left));
+                rows = self.pace.fit(&mut load, start..start + rows.min(rows_left));
                 if rows == 0 {
                     continue;
                 }
@@ -157,6 +159,14 @@ impl Scheduler {
         let (start, last_prompt_row) = (sequence.scheduled, sequence.prompt_len() - 1);
         let carried = sequence.work() == Work::Unseen;
         let mut end = start + rows;
+        if self.kv.has_states() {
+            end = sequence.marks(self.page).filter(|&mark| mark > start).fold(end, usize::min);
+        }
+        if !sequence.drafts.is_empty() {
+            end = end.min(start + samples);
+            sequence.drafts.truncate(end - start - 1);
+        }
+        let drafts = sequence.drafts.len();
         // A row's logits score the token after it.
         let first_score = start.max(sequence.scored - 1);
         if first_score < last_prompt_row {
@@ -164,7 +174,7 @@ impl Scheduler {
         }
         let mut chooses = end >= sequence.known();
         if chooses && step.adjustments.len() + sequence.penalties.len() > self.limits.adjustments {
-            (end, chooses) = (end - 1, false);
+            (end, chooses) = (end - 1 - drafts, false);
         }
         if end == start {
             return None;
@@ -192,24 +202,23 @@ impl Scheduler {
         if chooses {
             let first = step.adjustments.len() as u32;
             step.adjustments.extend(sequence.penalties.adjustments(&sequence.request.sampling));
-            let (adjustments, pick) = (first..step.adjustments.len() as u32, sequence.pick(end));
-            step.samples.push(Sample {
-                row: row(end - 1),
+            step.samples.extend((end - drafts..=end).map(|position| Sample {
+                row: row(position - 1),
                 span,
-                pick,
-                adjustments,
+                pick: sequence.pick(position),
+                adjustments: first..step.adjustments.len() as u32,
                 mask,
                 logprobs,
-            });
+            }));
         }
-        step.tokens.extend((start..end).map(|at| if carried { 0 } else { sequence.token(at) }));
-        let first_page = step.pages.len() as u32;
-        step.pages.extend(sequence.table.pages().take(pages(end, self.page)));
+        let token = |position| if carried { 0 } else { sequence.token(position) };
+        step.tokens.extend((start..end - drafts).map(token).chain(sequence.drafts.iter().copied()));
         sequence.slot = sequence.slot.or_else(|| self.free_slots.pop());
         step.spans.push(Span {
             rows: row(start)..row(end),
             position: start as u32,
-            pages: first_page..step.pages.len() as u32,
+            pages: self.kv.list(&sequence.tables, start..end, &mut step.pages),
+            discard: std::mem::take(&mut sequence.discard) as u32,
             slot: sequence.slot.expect("a slot was free"),
             carried,
         });
@@ -222,7 +231,8 @@ impl Scheduler {
             tenant.served += (end - start) as u64;
             self.most_served = self.most_served.max(tenant.served);
         }
-        Some(Part { sequence: sequence.id, rows: end - start, scores: scores.len(), chooses })
+        let choices = usize::from(chooses) + drafts;
+        Some(Part { sequence: sequence.id, rows: end - start, scores: scores.len(), choices })
     }
 }
 

@@ -7,16 +7,17 @@ use crate::Failure;
 use crate::backend::{Backend, Fault, TransferError};
 use crate::faults::{Injection, injected};
 use crate::gate::TenantId;
-use crate::kv::PageTable;
-use crate::sequence::{Sequence, SequenceId, State, pages};
+use crate::kv::Tables;
+use crate::sequence::{Sequence, SequenceId, State};
 use crate::step::PageRef;
 use crate::transfer::{HoldId, Import, ImportEnd, Piece, PieceError, Source};
 
 /// An ended sequence's pages. They still count against its tenant.
 pub(super) struct Hold {
     tenant: TenantId,
-    table: PageTable,
-    /// The prompt rows that were written.
+    tables: Tables,
+    /// The rows that were written, and how many of them are the prompt's.
+    written: usize,
     rows: usize,
     expires: Duration,
     claim: Option<u64>,
@@ -28,8 +29,8 @@ impl Hold {
         self.claim.is_none().then_some(self.expires)
     }
 
-    pub fn table(&self) -> &PageTable {
-        &self.table
+    pub fn tables(&self) -> &Tables {
+        &self.tables
     }
 }
 
@@ -42,7 +43,8 @@ impl Scheduler {
         if let Some((id, lifetime)) = sequence.transfer.hold {
             self.holds.entry(id).or_insert_with(|| Hold {
                 tenant: sequence.tenant,
-                table: std::mem::take(&mut sequence.table),
+                tables: std::mem::take(&mut sequence.tables),
+                written: sequence.written,
                 rows: sequence.written.min(sequence.prompt_len()),
                 expires: self.now.saturating_add(lifetime),
                 claim: None,
@@ -54,7 +56,7 @@ impl Scheduler {
         self.holds.retain(|_, hold| {
             let expired = hold.expiry().is_some_and(|expiry| expiry <= self.now);
             if expired {
-                self.kv.release(&mut hold.table, hold.tenant, self.now);
+                self.kv.release(&mut hold.tables, hold.tenant, self.now);
             }
             !expired
         });
@@ -62,14 +64,20 @@ impl Scheduler {
 
     /// Frees an unclaimed hold, by the rule of [`Scheduler::richer_victim`]. A flood that queues at
     /// a decode worker would otherwise pin this whole pool until its tickets expired.
-    pub(super) fn drop_richer_hold(&mut self, tenant: TenantId, wanted: usize) -> bool {
-        let after = self.kv.used_by(tenant) + wanted;
+    pub(super) fn drop_richer_hold(
+        &mut self,
+        tenant: TenantId,
+        group: usize,
+        wanted: usize,
+    ) -> bool {
+        let shelf = &self.kv.shelves[group];
+        let after = shelf.used_by(tenant) + wanted;
         let richer = self.holds.iter().filter(|(_, hold)| {
-            hold.claim.is_none() && self.kv.used_by(hold.tenant) >= after + hold.table.len()
+            hold.claim.is_none() && shelf.used_by(hold.tenant) >= after + hold.tables[group].len()
         });
-        let newest = richer.max_by_key(|(_, hold)| (self.kv.used_by(hold.tenant), hold.expires));
+        let newest = richer.max_by_key(|(_, hold)| (shelf.used_by(hold.tenant), hold.expires));
         let newest = newest.map(|(id, _)| *id).and_then(|id| self.holds.remove(&id));
-        newest.map(|mut hold| self.kv.release(&mut hold.table, hold.tenant, self.now)).is_some()
+        newest.map(|mut hold| self.kv.release(&mut hold.tables, hold.tenant, self.now)).is_some()
     }
 
     pub fn claim(&mut self, id: HoldId, claim: u64) {
@@ -82,7 +90,7 @@ impl Scheduler {
         if self.holds.get(&id).is_some_and(|hold| hold.claim == Some(claim))
             && let Some(mut hold) = self.holds.remove(&id)
         {
-            self.kv.release(&mut hold.table, hold.tenant, self.now);
+            self.kv.release(&mut hold.tables, hold.tenant, self.now);
         }
     }
 
@@ -96,13 +104,15 @@ impl Scheduler {
         let Some(hold) = self.holds.get(&id).filter(|hold| hold.claim == Some(claim)) else {
             return Ok(Err(PieceError::Gone));
         };
-        let Some((pages, bytes)) = self.locate(&hold.table, hold.rows, piece) else {
+        let Some((pages, rows, bytes)) =
+            self.locate(&hold.tables, [hold.rows, hold.written], piece)
+        else {
             return Ok(Err(PieceError::Misplaced));
         };
         let mut data = vec![0; bytes];
-        let result = backend.export(&pages, piece.layer, piece.rows.len(), &mut data);
+        let result = backend.export(&pages, piece.layer, rows, &mut data);
         if result == Err(TransferError::Stamp) {
-            self.kv.distrust(&hold.table);
+            self.kv.distrust(&hold.tables);
         }
         Ok(self.interpret(result)?.map(|()| data))
     }
@@ -117,32 +127,31 @@ impl Scheduler {
         let Some(index) = self.find(id) else { return Ok(Err(PieceError::Gone)) };
         let sequence = &self.running[index];
         let State::Importing(written) = &sequence.state else { return Ok(Err(PieceError::Gone)) };
-        let located = self.locate(&sequence.table, sequence.prompt_len() - 1, piece);
-        let Some((pages, _)) = located
-            .filter(|(_, bytes)| *bytes == data.len() && written[piece.layer] == piece.rows.start)
+        let located = self.locate(&sequence.tables, [sequence.prompt_len() - 1; 2], piece);
+        let Some((pages, rows, _)) = located
+            .filter(|(.., bytes)| *bytes == data.len() && written[piece.layer] == piece.rows.start)
         else {
             return Ok(Err(PieceError::Misplaced));
         };
-        let result = self.interpret(backend.import(&pages, piece.layer, piece.rows.len(), data))?;
+        let result = self.interpret(backend.import(&pages, piece.layer, rows, data))?;
         if let (Ok(()), State::Importing(written)) = (result, &mut self.running[index].state) {
             written[piece.layer] = piece.rows.end;
         }
         Ok(result)
     }
 
-    /// A piece's pages and size, if it lies within a table's first `rows` rows.
+    /// A piece's pages, what their stamps count of it, and its size, if it lies within the first
+    /// `rows` of the `written` rows that the tables are for.
     fn locate(
         &self,
-        table: &PageTable,
-        rows: usize,
+        tables: &Tables,
+        [rows, written]: [usize; 2],
         piece: &Piece,
-    ) -> Option<(Vec<PageRef>, usize)> {
-        let row_bytes = self.row_bytes.get(piece.layer)?;
-        let (start, end) = (piece.rows.start, piece.rows.end);
-        (start < end && end <= rows && start.is_multiple_of(self.page)).then(|| {
-            let own = table.pages().take(pages(end, self.page)).skip(start / self.page);
-            (own.collect(), piece.rows.len() * row_bytes)
-        })
+    ) -> Option<(Vec<PageRef>, usize, usize)> {
+        let is_within = !piece.rows.is_empty() && piece.rows.end <= rows;
+        let layer = self.layers.get(piece.layer).filter(|_| is_within)?;
+        let (pages, counted) = self.kv.holding(tables, layer.keep, &piece.rows, written)?;
+        Some((pages, counted, piece.rows.len() * layer.row_bytes))
     }
 
     fn interpret(&mut self, result: Result<(), TransferError>) -> Moved<()> {
@@ -161,13 +170,16 @@ impl Scheduler {
     pub(super) fn begin_import(&mut self, index: usize) -> bool {
         let sequence = &mut self.running[index];
         let Some(source) = sequence.transfer.source.take() else { return false };
-        sequence.state = State::Importing(vec![sequence.written; self.row_bytes.len()]);
+        let rows = sequence.written..sequence.prompt_len() - 1;
+        let firsts =
+            self.layers.iter().map(|layer| layer.keep.handed(rows.clone(), self.page).start);
+        sequence.state = State::Importing(firsts.collect());
         source(Import {
             mailbox: self.mailbox.clone(),
             sequence: sequence.id,
-            rows: sequence.written..sequence.prompt_len() - 1,
+            rows,
             page: self.page,
-            row_bytes: self.row_bytes.clone(),
+            layers: self.layers.clone(),
             end: ImportEnd::Abandoned,
         });
         true
@@ -183,8 +195,8 @@ impl Scheduler {
     fn postpone(&mut self, index: usize) {
         let mut sequence = self.running.remove(index);
         self.tenants[sequence.tenant].running -= 1;
-        self.kv.release(&mut sequence.table, sequence.tenant, self.now);
-        (sequence.state, sequence.written, sequence.scheduled) = (State::Waiting, 0, 0);
+        self.kv.release(&mut sequence.tables, sequence.tenant, self.now);
+        sequence.wait_again();
         self.postponed.insert(sequence.id, sequence);
     }
 
@@ -209,10 +221,13 @@ impl Scheduler {
             true => expected,
         };
         if complete && written == expected {
-            self.stats.imported_tokens += (written - sequence.written) as u64;
+            let imported = written - sequence.written;
+            self.stats.imported_tokens += imported as u64;
             (sequence.state, sequence.written, sequence.scheduled) =
                 (State::Active, written, written);
-            self.seal(index);
+            if imported > 0 {
+                sequence.seal(&mut self.kv, self.page);
+            }
             return self.announce(index);
         }
         let missing = expected - sequence.written;

@@ -1,50 +1,74 @@
 //! Who gives way when pages run out.
 //!
-//! A sequence starts with pages for every token it has, so only replies grow. The oldest running
-//! sequence is never preempted, and admission has checked that it fits the pool and its tenant's
-//! share alone. It therefore ends, and so, in turn, does every other.
+//! A sequence starts with pages for every token it has, as far as each group lets one sequence hold
+//! them, and later takes one for each that it fills or leaves behind. The oldest running sequence is
+//! never preempted, and it fits every pool and its tenant's share alone. It therefore ends, and so,
+//! in turn, does every other.
+
+use std::array::from_fn;
+
+use plimsoll_capacity::{Pages, share_of};
 
 use super::Scheduler;
 use crate::gate::{CANARY, TenantId};
-use crate::kv::Shortage;
-use crate::sequence::{Sequence, SequenceId, State, Work, pages};
+use crate::kv::{Counts, Shelf, Shortage};
+use crate::sequence::{Sequence, SequenceId, State, Work};
 
 impl Scheduler {
-    /// The pages that a sequence's tenant may hold. A share that was lowered after admission
-    /// still lets the sequence finish.
-    pub(super) fn share_for(&self, sequence: &Sequence) -> usize {
-        self.tenants[sequence.tenant].limits.pages.max(sequence.most_pages(self.page))
+    /// The pages of each group that a sequence's tenant may hold. A share that was lowered after
+    /// admission still lets the sequence finish.
+    pub(super) fn shares_for(&self, sequence: &Sequence) -> Counts {
+        let share = self.tenants[sequence.tenant].limits.share;
+        from_fn(|group| {
+            let pages = |shelf: &Shelf| share_of(Pages(shelf.limit as u64), share).0 as usize;
+            let most = |pages: usize| pages.max(self.kv.most(group, sequence.most_rows()));
+            self.kv.shelves.get(group).map(pages).map_or(0, most)
+        })
     }
 
-    /// Whether the sequence has a page for its next row.
-    pub(super) fn has_room(&self, sequence: &Sequence) -> bool {
-        pages(sequence.scheduled + 1, self.page) <= sequence.table.len()
+    /// The next rows for which the sequence has pages.
+    pub(super) fn room(&self, sequence: &Sequence) -> usize {
+        self.kv.room(&sequence.tables, sequence.reach(self.page))
     }
 
-    /// Gives a page to each sequence that needs one, oldest first.
+    /// Takes the pages that sequences have left behind, and gives them those that they need, oldest
+    /// first. One that has nothing left to compute keeps its pages, since a hand-off may want them.
     pub(super) fn grow_running(&mut self) {
+        for sequence in self.running.iter_mut().filter(|sequence| sequence.work() != Work::None) {
+            self.kv.trim(&mut sequence.tables, sequence.tenant, sequence.written, self.now);
+        }
         let mut from = 0;
         loop {
             let start = self.running.partition_point(|sequence| sequence.id < from);
-            let needy =
-                |sequence: &&Sequence| sequence.work() != Work::None && !self.has_room(sequence);
+            let needy = |sequence: &&Sequence| {
+                sequence.work() != Work::None
+                    && self.room(sequence) < sequence.reach(self.page).end - sequence.scheduled
+            };
             let Some(id) = self.running[start..].iter().find(needy).map(|s| s.id) else { return };
-            self.grow(id);
+            (0..self.kv.shelves.len()).for_each(|group| self.grow(id, group));
             from = id + 1;
         }
     }
 
-    fn grow(&mut self, id: SequenceId) {
-        while let Some(index) = self.find(id) {
-            let (tenant, share) =
-                (self.running[index].tenant, self.share_for(&self.running[index]));
-            let victim = match self.kv.shortage(tenant, share, 1) {
+    /// Nobody is preempted for more than a sequence's next row, nor for its drafts.
+    fn grow(&mut self, id: SequenceId, group: usize) {
+        while let Some(index) = self.find(id).filter(|&at| self.running[at].work() != Work::None) {
+            let shares = self.shares_for(&self.running[index]);
+            let sequence = &mut self.running[index];
+            let (tenant, reach) = (sequence.tenant, sequence.reach(self.page));
+            let Some(is_stuck) = self.kv.wants_page(&sequence.tables, group, reach) else { return };
+            let victim = match self.kv.shelves[group].shortage(tenant, shares[group], 1) {
                 None => {
-                    let table = &mut self.running[index].table;
-                    return self.kv.grow(table, tenant, share, table.len() + 1);
+                    self.kv.add_page(&mut sequence.tables, (tenant, shares), group, reach);
+                    continue;
                 }
-                Some(Shortage::Share) => self.victim(|other| other.tenant == tenant),
-                Some(Shortage::Pool) => self.victim(|_| true),
+                Some(_) if !is_stuck => return,
+                Some(_) if !sequence.drafts.is_empty() => {
+                    sequence.drafts.clear();
+                    continue;
+                }
+                Some(Shortage::Share) => self.victim(group, |other| other.tenant == tenant),
+                Some(Shortage::Pool) => self.victim(group, |_| true),
             };
             if !self.preempt(victim) {
                 return;
@@ -52,19 +76,26 @@ impl Scheduler {
         }
     }
 
-    /// The youngest eligible sequence of the tenant that uses the most pages.
-    fn victim(&self, eligible: impl Fn(&Sequence) -> bool) -> Option<usize> {
+    /// The youngest eligible sequence of the tenant that uses the most of a group's pages.
+    fn victim(&self, group: usize, eligible: impl Fn(&Sequence) -> bool) -> Option<usize> {
         let requests = self.running.iter().enumerate().filter(|(_, s)| s.tenant != CANARY);
         let goes_on = |s: &Sequence| s.state == State::Active && !s.is_done();
         let others = requests.skip(1).filter(|(_, s)| goes_on(s) && eligible(s));
-        others.max_by_key(|(_, s)| (self.kv.used_by(s.tenant), s.id)).map(|(index, _)| index)
+        let shelf = &self.kv.shelves[group];
+        others.max_by_key(|(_, s)| (shelf.used_by(s.tenant), s.id)).map(|(index, _)| index)
     }
 
     /// A sequence that should make way for `wanted` more pages of `tenant`'s: one whose own tenant
     /// would still have at least as many afterwards, so that the two cannot take turns for ever.
-    pub(super) fn richer_victim(&self, tenant: TenantId, wanted: usize) -> Option<usize> {
-        let after = self.kv.used_by(tenant) + wanted;
-        self.victim(|other| self.kv.used_by(other.tenant) >= after + other.table.len())
+    pub(super) fn richer_victim(
+        &self,
+        tenant: TenantId,
+        group: usize,
+        wanted: usize,
+    ) -> Option<usize> {
+        let shelf = &self.kv.shelves[group];
+        let after = shelf.used_by(tenant) + wanted;
+        self.victim(group, |other| shelf.used_by(other.tenant) >= after + other.tables[group].len())
     }
 
     /// Says whether pages were freed. While some are on their way back, nobody else is preempted.

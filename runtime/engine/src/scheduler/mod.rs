@@ -4,9 +4,11 @@
 //! A step is planned in three passes: running sequences get their next page (`memory`), waiting
 //! ones start (`start`) or are held to the queue's limits (`queue`), and rows are packed (`batch`),
 //! as many of the prompts' as the streams can wait for (`pace`).
-//! `results` applies what comes back, and `masks` what constraints make of it.
+//! `results` applies what comes back, `drafts` drops the rows of wrong guesses, and `masks` applies what
+//! constraints make of a token.
 
 mod batch;
+mod drafts;
 mod handoff;
 mod line;
 mod masks;
@@ -22,16 +24,18 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
+use plimsoll_capacity::Share;
+
 use crate::admission::Ceilings;
 use crate::backend::BackendInfo;
 use crate::canary::Canary;
 use crate::gate::{CANARY, Gate, TenantId};
-use crate::kv::Kv;
+use crate::kv::{Kv, Shelf};
 use crate::mailbox::Mailbox;
 use crate::sequence::{Sequence, SequenceId, State};
 use crate::step::{Step, StepLimits};
-use crate::transfer::HoldId;
-use crate::{Admitted, Failure, Finish, Health, Settings, Sink, Stats};
+use crate::transfer::{HoldId, Layer};
+use crate::{Admitted, Drafter, Failure, Finish, Health, Settings, Sink, Stats};
 use batch::Part;
 use handoff::Hold;
 use line::Line;
@@ -60,7 +64,7 @@ pub(crate) struct Scheduler {
     batch: usize,
     page: usize,
     vocab: usize,
-    row_bytes: Arc<[usize]>,
+    layers: Arc<[Layer]>,
     max_queued: u32,
     queue_timeout: Duration,
     gate: Gate,
@@ -71,6 +75,7 @@ pub(crate) struct Scheduler {
     pub kv: Kv,
     pub outbox: Outbox,
     pub pace: Pace,
+    pub drafter: Option<Box<dyn Drafter>>,
     tenants: Vec<TenantState>,
     /// The tenants that have sequences, least served first.
     order: Vec<TenantId>,
@@ -101,7 +106,13 @@ pub(crate) fn batch_size(info: &BackendInfo) -> usize {
 }
 
 impl Scheduler {
-    pub fn new(info: &BackendInfo, settings: &Settings, gate: Gate, mailbox: Arc<Mailbox>) -> Self {
+    pub fn new(
+        info: &BackendInfo,
+        layers: Arc<[Layer]>,
+        settings: &Settings,
+        gate: Gate,
+        mailbox: Arc<Mailbox>,
+    ) -> Self {
         let (capacity, limits) = (&info.capacity, info.limits);
         let canary = Canary::new(capacity.context(), info.vocab, settings.canary_interval);
         let flight = |_| Vec::with_capacity(limits.sequences);
@@ -111,7 +122,7 @@ impl Scheduler {
             batch: batch_size(info),
             page: capacity.page().0 as usize,
             vocab: info.vocab as usize,
-            row_bytes: info.row_bytes.as_slice().into(),
+            layers,
             max_queued: settings.max_queued,
             queue_timeout: settings.queue_timeout,
             gate,
@@ -120,6 +131,7 @@ impl Scheduler {
             kv: Kv::new(capacity, settings.prefix_cache),
             outbox: Outbox::new(canary),
             pace: Pace::new(info.in_flight),
+            drafter: None,
             tenants: Vec::new(),
             order: Vec::new(),
             most_served: 0,
@@ -133,9 +145,10 @@ impl Scheduler {
             now: Duration::ZERO,
             planned_at: Duration::ZERO,
             unsettled: false,
-            stats: Stats { pool_pages: capacity.pool().0, ..Stats::default() },
+            stats: Stats::default(),
         };
-        scheduler.activate(CANARY, Ceilings { running: 1, queued: None, pages: usize::MAX });
+        scheduler.stats.pool_pages = scheduler.kv.total(|shelf| shelf.limit);
+        scheduler.activate(CANARY, Ceilings { running: 1, queued: None, share: Share::WHOLE });
         scheduler
     }
 
@@ -150,7 +163,7 @@ impl Scheduler {
                 rank: None,
                 blocked: false,
             });
-            self.kv.set_tenants(tenant + 1);
+            self.kv.shelves.iter_mut().for_each(|shelf| shelf.set_tenants(tenant + 1));
         }
         let state = &mut self.tenants[tenant];
         state.limits = limits;
@@ -184,9 +197,11 @@ impl Scheduler {
     /// Empties a tenant's prefix cache. The pages that its sequences are using go when they end.
     pub fn flush(&mut self, tenant: TenantId) {
         for sequence in self.running.iter().filter(|sequence| sequence.tenant == tenant) {
-            self.kv.distrust(&sequence.table);
+            self.kv.distrust(&sequence.tables);
         }
-        while tenant < self.tenants.len() && self.kv.evict(tenant) {}
+        for shelf in &mut self.kv.shelves {
+            while tenant < self.tenants.len() && shelf.evict(tenant) {}
+        }
     }
 
     fn end_group(
@@ -240,9 +255,9 @@ impl Scheduler {
             if sequence.state == State::Ended {
                 self.hold_pages(&mut sequence);
             }
-            self.kv.release(&mut sequence.table, sequence.tenant, self.now);
+            self.kv.release(&mut sequence.tables, sequence.tenant, self.now);
             if sequence.state == State::Preempted {
-                (sequence.state, sequence.written, sequence.scheduled) = (State::Waiting, 0, 0);
+                sequence.wait_again();
                 self.tenants[sequence.tenant].waiting.insert(sequence.id, sequence);
             }
         }
@@ -257,7 +272,7 @@ impl Scheduler {
             self.end_group(group, None, Err(Failure::QueueTimeout));
         }
         self.expire_holds();
-        self.kv.expire(now);
+        self.kv.shelves.iter_mut().for_each(|shelf| shelf.expire(now));
     }
 
     /// The next time at which [`Scheduler::advance`] or a plan has something to do unprompted.
@@ -265,7 +280,8 @@ impl Scheduler {
         let patience = self.queue_timeout.saturating_add(Duration::from_millis(1));
         let timeout = self.outbox.longest_waiting().map(|(_, at)| at.saturating_add(patience));
         let holds = self.holds.values().filter_map(Hold::expiry);
-        let others = [timeout, self.kv.next_expiry(), self.outbox.canary.due()];
+        let cached = self.kv.shelves.iter().filter_map(Shelf::next_expiry).min();
+        let others = [timeout, cached, self.outbox.canary.due()];
         // No plan is made before the masks' deadline, so an overdue canary must not hasten it.
         self.mask_deadline().or_else(|| holds.chain(others.into_iter().flatten()).min())
     }
@@ -280,6 +296,7 @@ impl Scheduler {
             return false;
         }
         self.rank_tenants();
+        self.collect_drafts();
         self.grow_running();
         self.start_waiting();
         self.limit_queue();
@@ -325,8 +342,8 @@ impl Scheduler {
 
     /// Counts every page.
     pub fn audit(&self) -> Result<(), String> {
-        let running = self.running.iter().map(|sequence| &sequence.table);
-        self.kv.audit(running.chain(self.holds.values().map(Hold::table)))
+        let running = self.running.iter().map(|sequence| &sequence.tables);
+        self.kv.audit(running.chain(self.holds.values().map(Hold::tables)))
     }
 
     /// Brings the gauges in [`Scheduler::stats`] up to date.
@@ -335,8 +352,8 @@ impl Scheduler {
         self.stats.running = tenants.clone().map(|tenant| tenant.running as u64).sum();
         self.stats.waiting = tenants.map(|tenant| tenant.waiting.len() as u64).sum();
         self.stats.waiting += self.postponed.len() as u64;
-        self.stats.used_pages = self.kv.used() as u64;
-        self.stats.cached_pages = self.kv.cached() as u64;
+        self.stats.used_pages = self.kv.total(Shelf::used);
+        self.stats.cached_pages = self.kv.total(Shelf::cached);
         self.stats.held = self.holds.len() as u64;
         self.stats.canaries = self.outbox.canary.runs;
     }

@@ -28,7 +28,7 @@ impl Scheduler {
         self.now = now;
         let Some(mut parts) = self.flights.pop_front() else { return Ok(()) };
         self.pace.complete(now);
-        let count = |part: &Part| part.scores + usize::from(part.chooses);
+        let count = |part: &Part| part.scores + part.choices;
         if output.bad_stamps.len() != parts.len()
             || output.samples.len() != parts.iter().map(count).sum::<usize>()
         {
@@ -41,12 +41,12 @@ impl Scheduler {
             let index = self.find(part.sequence).expect("a sequence runs until its steps complete");
             let sequence = &mut self.running[index];
             sequence.in_flight -= 1;
-            sequence.unseen -= usize::from(part.chooses);
+            sequence.unseen -= usize::from(part.choices > 0);
             if sequence.in_flight == 0 {
                 self.free_slots.extend(sequence.slot.take());
             }
             if bad_stamp {
-                self.kv.distrust(&sequence.table);
+                self.kv.distrust(&sequence.tables);
                 self.note_bad_stamp();
                 self.end(index, Err(Failure::Stamp));
             } else if sequence.state != State::Ended
@@ -66,23 +66,26 @@ impl Scheduler {
         self.outbox.canary.trigger();
     }
 
-    /// Offers a sequence's newly filled pages to the cache.
-    pub(super) fn seal(&mut self, index: usize) {
-        let sequence = &mut self.running[index];
-        while let Some(key) = sequence.next_full_page(self.page) {
-            self.kv.seal(&mut sequence.table, sequence.tenant, key);
-        }
-    }
-
-    /// Reports one span's samples, and says whether they end the sequence.
+    /// Takes in one span's rows and samples, and says whether they end the sequence.
     fn apply(
         &mut self,
         index: usize,
         part: &Part,
         samples: &[Sampled],
     ) -> Result<Option<Finish>, Failure> {
-        self.running[index].written += part.rows;
-        self.seal(index);
+        let (scores, choices) = samples.split_at(part.scores);
+        let choices = self.accept(index, part, choices);
+        let outcome = self.report(index, scores, choices);
+        self.running[index].seal(&mut self.kv, self.page);
+        outcome
+    }
+
+    fn report(
+        &mut self,
+        index: usize,
+        scores: &[Sampled],
+        choices: &[Sampled],
+    ) -> Result<Option<Finish>, Failure> {
         let sequence = &mut self.running[index];
         let alternatives = (sequence.request.logprobs.unwrap_or(0) as usize).min(self.vocab);
         let token = |sample: &Sampled| match sample.token {
@@ -91,11 +94,11 @@ impl Scheduler {
             }
             _ => Err(Failure::NoToken),
         };
-        for sample in &samples[..part.scores] {
+        for sample in scores {
             self.outbox.send(sequence, Event::Scored(token(sample)?));
             sequence.scored += 1;
         }
-        if let Some(sample) = samples.get(part.scores) {
+        for sample in choices {
             let token = token(sample)?;
             sequence.reply.push(token.id);
             sequence.penalties.record(token.id);

@@ -6,8 +6,8 @@
 
 use super::Scheduler;
 use crate::gate::{CANARY, TenantId};
-use crate::kv::Shortage;
-use crate::sequence::{Sequence, State, Work, pages};
+use crate::kv::{Outset, Shortage};
+use crate::sequence::{Sequence, State, Work};
 use crate::{Event, Finish};
 
 /// The canary sorts before every request.
@@ -40,7 +40,7 @@ impl Scheduler {
                         continue;
                     }
                     Verdict::Wait => {}
-                    Verdict::NoPages => allowance = allowance.min(self.kv.used_by(tenant)),
+                    Verdict::NoPages => allowance = allowance.min(self.tokens_used_by(tenant)),
                 }
                 break;
             }
@@ -68,30 +68,47 @@ impl Scheduler {
             if self.sibling_is_prefilling(sequence) {
                 return Verdict::Wait;
             }
-            let shared = self.kv.in_use(tenant, sequence.reusable(self.page));
-            let wanted = pages(sequence.known(), self.page) - shared;
-            let share = self.share_for(sequence);
-            let shortage = self.kv.shortage(tenant, share, wanted);
-            if shortage == Some(Shortage::Share) || self.kv.used_by(tenant) + wanted > allowance {
+            let (wanted, shares) = (self.outset(sequence).wanted, self.shares_for(sequence));
+            let shelves = || self.kv.shelves.iter().enumerate();
+            let short_of = |cause| {
+                shelves()
+                    .position(|(at, it)| it.shortage(tenant, shares[at], wanted[at]) == Some(cause))
+            };
+            if short_of(Shortage::Share).is_some()
+                || self.tokens_used_by(tenant) + wanted[0] > allowance
+            {
                 return Verdict::Wait;
             }
             // One spare page for each reply that still grows saves most preemptions.
-            let growing = self.running.iter().filter(|s| s.table.len() < s.most_pages(self.page));
-            if shortage.is_none() && self.kv.spare() >= wanted + growing.count() {
-                return Verdict::Start;
-            }
-            let victim = self.richer_victim(tenant, wanted);
-            if shortage.is_none() && (victim.is_some() || state.running == 0) {
+            let growing = |group: usize| {
+                let grows = |s: &&Sequence| self.kv.grows(&s.tables, group, s.most_rows());
+                self.running.iter().filter(grows).count()
+            };
+            let short = short_of(Shortage::Pool);
+            let tight = || shelves().position(|(at, it)| it.spare() < wanted[at] + growing(at));
+            let Some(group) = short.or_else(tight) else { return Verdict::Start };
+            let victim = self.richer_victim(tenant, group, wanted[group]);
+            if short.is_none() && (victim.is_some() || state.running == 0) {
                 return Verdict::Start;
             }
             let freed = match victim {
-                None if shortage.is_some() => self.drop_richer_hold(tenant, wanted),
+                None if short.is_some() => self.drop_richer_hold(tenant, group, wanted[group]),
                 _ => self.preempt(victim),
             };
             if !freed {
                 return Verdict::NoPages;
             }
         }
+    }
+
+    /// In pages of the first group, which has one for every page of tokens.
+    fn tokens_used_by(&self, tenant: TenantId) -> usize {
+        self.kv.shelves[0].used_by(tenant)
+    }
+
+    fn outset(&self, sequence: &Sequence) -> Outset {
+        let is_handed = sequence.transfer.source.is_some();
+        self.kv.outset(sequence.tenant, sequence.reusable(self.page), sequence.known(), is_handed)
     }
 
     /// A full batch still takes a tenant that has less than an equal part of it. The most served
@@ -108,24 +125,24 @@ impl Scheduler {
         let siblings = self.running.iter().filter(|other| other.group == sequence.group);
         !keys.is_empty()
             && siblings.filter(|other| other.state != State::Ended).any(|other| {
-                other.table.sealed() < keys.len()
+                other.tables[0].sealed() < keys.len()
                     && other.reusable(self.page).get(keys.len() - 1) == keys.last()
             })
     }
 
     /// Gives a sequence its pages, and returns the rows that it must compute.
     fn start(&mut self, mut sequence: Sequence) -> usize {
-        let (tenant, share) = (sequence.tenant, self.share_for(&sequence));
+        let (tenant, shares) = (sequence.tenant, self.shares_for(&sequence));
         if sequence.dequeued.is_none() {
-            sequence.reserve(self.page, self.vocab);
+            sequence.reserve(&self.kv, self.page, self.vocab);
             self.outbox.dequeue(&mut sequence, self.now);
         }
         if !sequence.is_done() {
-            let mut table = std::mem::take(&mut sequence.table);
-            self.kv.attach(&mut table, tenant, sequence.reusable(self.page));
-            sequence.written = table.len() * self.page;
-            self.kv.grow(&mut table, tenant, share, pages(sequence.known(), self.page));
-            (sequence.table, sequence.scheduled) = (table, sequence.written);
+            let (outset, mut tables) =
+                (self.outset(&sequence), std::mem::take(&mut sequence.tables));
+            self.kv.begin(&mut tables, (tenant, shares), sequence.reusable(self.page), &outset);
+            sequence.written = outset.hit * self.page;
+            (sequence.tables, sequence.scheduled) = (tables, sequence.written);
         }
         sequence.state = State::Active;
         // Its constraint may have answered while it was preempted.

@@ -45,14 +45,17 @@ impl Backend for Uncounted {
     fn info(&self) -> &BackendInfo {
         self.0.info()
     }
+    fn keep(&self, layer: usize) -> plimsoll_capacity::Keep {
+        self.0.keep(layer)
+    }
     fn submit(&mut self, step: &Step) -> Result<(), Fault> {
         uncounted(|| self.0.submit(step))
     }
     fn complete(&mut self, output: &mut StepOutput) -> Result<(), Fault> {
         uncounted(|| self.0.complete(output))
     }
-    fn scrub(&mut self, pages: &[PageRef], fill: Fill) -> Result<(), Fault> {
-        uncounted(|| self.0.scrub(pages, fill))
+    fn scrub(&mut self, group: usize, pages: &[PageRef], fill: Fill) -> Result<(), Fault> {
+        uncounted(|| self.0.scrub(group, pages, fill))
     }
     fn export(
         &mut self,

@@ -235,7 +235,7 @@ fn pages_held_for_a_peer_expire_unless_they_are_being_sent() {
 #[test]
 fn the_audit_notices_a_page_that_no_table_holds() {
     let mut rig = Rig::new(model(), settings());
-    let _lost = rig.driver.scheduler.kv.pool.take();
+    let _lost = rig.driver.scheduler.kv.shelves[0].pool.take();
     let _client = rig.send("a", request(&[1], 1));
     rig.wait(MINUTE);
     while rig.driver.turn() == Next::Now {}

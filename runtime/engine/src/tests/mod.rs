@@ -5,6 +5,7 @@ mod allocation;
 mod cache;
 mod defences;
 mod fairness;
+mod groups;
 mod masks;
 mod model;
 mod options;
@@ -50,7 +51,7 @@ fn request(prompt: &[u32], max_tokens: u32) -> Request {
 }
 
 fn noise(seed: u64, length: usize) -> Vec<u32> {
-    Random(seed).tokens(length)
+    Random::new(seed).tokens(length)
 }
 
 impl Rig {

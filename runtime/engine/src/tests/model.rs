@@ -5,12 +5,13 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use plimsoll_capacity::{Capacity, Device, Fits, Pool, Window};
+use plimsoll_capacity::{Bytes, Capacity, Device, Fits, Group, Keep, Pool, Tokens, Window};
 use plimsoll_engine::backend::*;
 use plimsoll_engine::sampling::plain;
 use plimsoll_engine::step::*;
 
 pub const VOCAB: u32 = 67;
+/// The layers that keep every row. One more follows for each further group.
 pub const LAYERS: usize = 2;
 pub const ROW_BYTES: usize = 8;
 
@@ -23,20 +24,34 @@ pub const fn capacity<const CONTEXT: u64, const POOL: u64, const PAGE: u64>() ->
     >::PROOF
 }
 
-/// SplitMix64: the model's arithmetic, and the tests' random numbers.
-pub fn mix(mut value: u64) -> u64 {
-    value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    value ^ (value >> 31)
+/// Adds a window of `rows` and a state, each with the pool for `batch` sequences in steps of `chunk`.
+pub fn three_groups(capacity: Capacity, rows: u64, chunk: u64, batch: u64) -> Capacity {
+    [Keep::Last(rows), Keep::Latest].into_iter().fold(capacity, |capacity, keep| {
+        Group::new(keep, capacity.promise(), Tokens(chunk), batch, &[Bytes(1 << 21)])
+            .prove(capacity)
+    })
 }
 
-pub struct Random(pub u64);
+/// What each layer keeps.
+pub fn keeps(capacity: &Capacity) -> Vec<Keep> {
+    let groups = capacity.groups().iter().map(|group| group.keep);
+    [Keep::All; LAYERS - 1].into_iter().chain(groups).collect()
+}
+
+/// The model's arithmetic: a hash that is never zero, as a page's unwritten rows are.
+fn mix(value: u64) -> u64 {
+    fastrand::Rng::with_seed(value).u64(1..)
+}
+
+pub struct Random(pub fastrand::Rng);
 
 impl Random {
+    pub fn new(seed: u64) -> Random {
+        Random(fastrand::Rng::with_seed(seed))
+    }
+
     pub fn below(&mut self, limit: usize) -> usize {
-        self.0 = mix(self.0);
-        (self.0 % limit as u64) as usize
+        self.0.usize(..limit)
     }
 
     pub fn one_in(&mut self, odds: usize) -> bool {
@@ -61,14 +76,20 @@ fn logits(state: u64) -> Vec<f32> {
 }
 
 /// The same model with no pages: it takes a token and gives the next logits.
-#[derive(Default)]
-pub struct Unpaged([Vec<u64>; LAYERS]);
+pub struct Unpaged(Vec<(Keep, Vec<u64>)>);
 
 impl Unpaged {
+    pub fn new(keeps: &[Keep]) -> Unpaged {
+        Unpaged(keeps.iter().map(|&keep| (keep, Vec::new())).collect())
+    }
+
     pub fn feed(&mut self, token: u32) -> Vec<f32> {
-        logits(self.0.iter_mut().fold(token as u64, |state, rows| {
-            rows.push(mix(state));
-            attend(rows.iter().copied())
+        logits(self.0.iter_mut().fold(token as u64, |input, (keep, rows)| {
+            let earlier = if *keep == Keep::Latest { rows.last().map_or(0, |it| *it) } else { 0 };
+            rows.push(mix(input ^ earlier));
+            let first =
+                if *keep == Keep::Latest { rows.len() - 1 } else { keep.first_row(rows.len() - 1) };
+            attend(rows[first..].iter().copied())
         }))
     }
 }
@@ -88,6 +109,9 @@ pub struct Memory {
     /// The rows of each span of each step so far.
     pub steps: Vec<Vec<usize>>,
     pub carried: usize,
+    pub discarded: usize,
+    /// The spans that left a state as it was, and went on in another page.
+    pub saved_states: usize,
     pub most_in_flight: usize,
     /// Changes every answer, as a damaged weight would.
     pub drift: u64,
@@ -113,15 +137,20 @@ impl Probe {
 pub struct Model {
     pub info: BackendInfo,
     pub probe: Probe,
+    keeps: Vec<Keep>,
     slots: Vec<u32>,
     flights: VecDeque<(Step, StepOutput)>,
 }
 
 impl Model {
     pub fn new(capacity: Capacity, rows: usize, sequences: usize) -> Model {
-        let page = Page { generation: 0, written: 0, rows: vec![0; capacity.page().0 as usize] };
-        let pages = vec![vec![page; capacity.managed().0 as usize]; LAYERS];
-        let pool = capacity.devices()[0].pool(capacity.promise()).0;
+        let keeps = keeps(&capacity);
+        let layer = |&keep: &Keep| {
+            let rows = vec![0; keep.page_rows(capacity.page().0 as usize)];
+            let group = capacity.groups()[capacity.group_of(keep).unwrap()];
+            vec![Page { generation: 0, written: 0, rows }; group.managed().0 as usize]
+        };
+        let pages = keeps.iter().map(layer).collect();
         let info = BackendInfo {
             capacity,
             processor: "model".into(),
@@ -130,62 +159,117 @@ impl Model {
             limits: StepLimits { rows, sequences, slots: sequences, adjustments: VOCAB as usize },
             in_flight: 1,
             stages: 1,
-            row_bytes: vec![ROW_BYTES; LAYERS],
-            allocated: vec![Allocated { weights: 1, pool, scratch: 1 }],
+            row_bytes: vec![ROW_BYTES; keeps.len()],
+            allocated: Allocated::proved(&capacity),
         };
         let probe =
             Probe(Arc::new(Mutex::new(Memory { pages, ..Memory::default() })), Arc::default());
-        Model { info, probe, slots: vec![0; sequences], flights: VecDeque::new() }
+        Model { info, probe, keeps, slots: vec![0; sequences], flights: VecDeque::new() }
     }
 
     fn page(&self) -> usize {
         self.info.capacity.page().0 as usize
     }
 
+    fn group(&self, layer: usize) -> usize {
+        self.info.capacity.group_of(self.keeps[layer]).unwrap()
+    }
+
+    /// The pages and the bytes of a transfer.
+    fn transferred(&self, layer: usize, rows: usize) -> (usize, usize) {
+        let rows = if self.keeps[layer] == Keep::Latest { 1 } else { rows };
+        (rows.div_ceil(self.page()), rows * ROW_BYTES)
+    }
+
+    /// The rules of a step, and those of the contract that a real backend takes on trust.
     fn check(&self, step: &Step) {
-        let limits = self.info.limits;
+        step.check(&self.info).unwrap();
         assert!(self.flights.len() < self.info.in_flight);
-        assert!((1..=limits.rows).contains(&step.tokens.len()));
-        assert!(step.spans.len().max(step.samples.len()) <= limits.sequences);
-        assert!(step.adjustments.len() <= limits.adjustments);
-        assert!(step.tokens.iter().all(|&token| token < VOCAB));
-        assert!(step.samples.is_sorted_by(|a, b| a.row < b.row));
-        let (mut row, mut slots, mut written) = (0, HashSet::new(), HashSet::new());
+        let (mut slots, mut written) = (HashSet::new(), HashSet::new());
         for span in &step.spans {
-            assert!(span.rows.start == row && span.rows.end > row && slots.insert(span.slot));
-            row = span.rows.end;
-            let end = span.position as usize + span.rows.len();
-            assert!(end as u64 <= self.info.capacity.context().0);
-            assert_eq!(span.pages.len(), end.div_ceil(self.page()));
-            let own = &step.pages[span.pages.start as usize..span.pages.end as usize];
-            assert!(
-                own[span.position as usize / self.page()..].iter().all(|p| written.insert(p.id))
-            );
-            assert!(!span.carried || (span.rows.len() == 1 && self.info.stages == 1));
+            assert!(slots.insert(span.slot) && (!span.carried || self.info.stages == 1));
+            for (group, &keep) in self.keeps[LAYERS - 1..].iter().enumerate() {
+                let own = listed(step, span, group);
+                let pages = span.positions().end.div_ceil(self.page())
+                    - span.position as usize / self.page();
+                let own = &own[own.len() - if keep == Keep::Latest { 1 } else { pages }..];
+                assert!(own.iter().all(|page| written.insert((group, page.id))));
+            }
         }
-        assert_eq!(row as usize, step.tokens.len());
         for sample in &step.samples {
-            assert!(step.spans[sample.span as usize].rows.contains(&sample.row));
             let own = sample.adjustments.start as usize..sample.adjustments.end as usize;
             assert!(step.adjustments[own].is_sorted_by(|a, b| a.token < b.token));
         }
     }
 
-    /// Writes one row of each layer and returns the final state, unless a stamp is wrong.
-    fn row(&self, memory: &mut Memory, pages: &[PageRef], at: usize, token: u32) -> Option<u64> {
-        let (size, mut state) = (self.page(), token as u64);
-        for layer in &mut memory.pages {
-            let own = pages[at / size];
+    fn discard(&self, memory: &mut Memory, step: &Step, span: &Span) {
+        let (kept, size) = (span.position as usize % self.page(), self.page());
+        for layer in (0..self.keeps.len()).filter(|&layer| self.keeps[layer] != Keep::Latest) {
+            let own = step.table(span, self.group(layer), size).page(span.position as usize / size);
+            let page = &mut memory.pages[layer][own.id as usize];
+            assert_eq!(
+                (page.generation, page.written),
+                (own.generation, kept + span.discard as usize)
+            );
+            page.rows[kept..].fill(0);
+            page.written = kept;
+        }
+        memory.discarded += span.discard as usize;
+    }
+
+    /// Takes one row through each layer and returns the final state, unless a stamp is wrong.
+    fn row(
+        &self,
+        memory: &mut Memory,
+        (step, span): (&Step, &Span),
+        at: usize,
+        token: u32,
+    ) -> Option<u64> {
+        let (size, mut input) = (self.page(), token as u64);
+        for (index, layer) in memory.pages.iter_mut().enumerate() {
+            let (keep, group) = (self.keeps[index], self.group(index));
+            if keep == Keep::Latest {
+                let pages = listed(step, span, group);
+                let pages =
+                    if at == span.position as usize { pages } else { &pages[pages.len() - 1..] };
+                memory.saved_states += pages.len() - 1;
+                input = advance(layer, pages, at, input)?;
+                continue;
+            }
+            let table = step.table(span, group, size);
+            let own = table.page(at / size);
             let page = &mut layer[own.id as usize];
             if page.generation != own.generation || page.written != at % size {
                 return None;
             }
             assert!(page.rows[at % size..].iter().all(|&row| row == 0), "a page was not zeroed");
-            (page.rows[at % size], page.written) = (mix(state), at % size + 1);
-            state = attend(read(layer, pages, at + 1)?.into_iter());
+            (page.rows[at % size], page.written) = (mix(input), at % size + 1);
+            let rows = read(layer, table.pages, at + 1 - table.first * size)?;
+            input = attend(rows.into_iter().skip(keep.first_row(at) - table.first * size));
         }
-        Some(state ^ memory.drift)
+        Some(input ^ memory.drift)
     }
+}
+
+fn listed<'a>(step: &'a Step, span: &Span, group: usize) -> &'a [PageRef] {
+    &step.pages[span.pages[group].start as usize..span.pages[group].end as usize]
+}
+
+/// The state in a page, if it has taken in exactly `rows` rows.
+fn state(layer: &[Page], own: PageRef, rows: usize) -> Option<u64> {
+    let page = &layer[own.id as usize];
+    ((page.generation, page.written) == (own.generation, rows)).then_some(page.rows[0])
+}
+
+/// Takes row `at` into the first page's state, and leaves the result in the last page.
+fn advance(layer: &mut [Page], pages: &[PageRef], at: usize, input: u64) -> Option<u64> {
+    let next = mix(input ^ state(layer, pages[0], at)?);
+    if let [_, empty] = pages {
+        assert_eq!(state(layer, *empty, 0)?, 0, "a page was not zeroed");
+    }
+    let page = &mut layer[pages.last()?.id as usize];
+    (page.rows[0], page.written) = (next, at + 1);
+    Some(next)
 }
 
 fn read(layer: &[Page], pages: &[PageRef], rows: usize) -> Option<Vec<u64>> {
@@ -206,6 +290,10 @@ impl Backend for Model {
         &self.info
     }
 
+    fn keep(&self, layer: usize) -> Keep {
+        self.keeps[layer]
+    }
+
     fn submit(&mut self, step: &Step) -> Result<(), Fault> {
         self.check(step);
         let probe = self.probe.clone();
@@ -213,11 +301,13 @@ impl Backend for Model {
         let mut output = StepOutput::default();
         let mut states = Vec::new();
         for span in &step.spans {
-            let pages = &step.pages[span.pages.start as usize..span.pages.end as usize];
+            if span.discard > 0 {
+                self.discard(&mut memory, step, span);
+            }
             for (at, row) in (span.position as usize..).zip(span.rows.clone()) {
                 let slot = self.slots[span.slot as usize];
                 let token = if span.carried { slot } else { step.tokens[row as usize] };
-                states.push(self.row(&mut memory, pages, at, token));
+                states.push(self.row(&mut memory, (step, span), at, token));
             }
             output.bad_stamps.push(states[span.rows.start as usize..].contains(&None));
             memory.carried += usize::from(span.carried);
@@ -244,14 +334,18 @@ impl Backend for Model {
         self.probe.lock().fault.clone().map_or(Ok(()), Err)
     }
 
-    fn scrub(&mut self, pages: &[PageRef], fill: Fill) -> Result<(), Fault> {
+    fn scrub(&mut self, group: usize, pages: &[PageRef], fill: Fill) -> Result<(), Fault> {
         assert_eq!(fill, Fill::Zero);
         assert_eq!(pages.iter().map(|page| page.id).collect::<HashSet<_>>().len(), pages.len());
         for own in pages {
-            let mut busy = self.flights.iter().flat_map(|(step, _)| &step.pages);
+            let spans = self
+                .flights
+                .iter()
+                .flat_map(|(step, _)| step.spans.iter().map(move |it| (step, it)));
+            let mut busy = spans.flat_map(|(step, span)| listed(step, span, group));
             assert!(busy.all(|page| page.id != own.id), "a page was freed with work in flight");
-            for layer in &mut self.probe.lock().pages {
-                let page = &mut layer[own.id as usize];
+            for layer in (0..self.keeps.len()).filter(|&layer| self.group(layer) == group) {
+                let page = &mut self.probe.lock().pages[layer][own.id as usize];
                 assert!(own.generation > page.generation, "a page kept its generation");
                 (page.generation, page.written) = (own.generation, 0);
                 page.rows.fill(0);
@@ -267,10 +361,14 @@ impl Backend for Model {
         rows: usize,
         out: &mut [u8],
     ) -> Result<(), TransferError> {
-        assert_eq!((pages.len(), out.len()), (rows.div_ceil(self.page()), rows * ROW_BYTES));
-        let found =
-            read(&self.probe.lock().pages[layer], pages, rows).ok_or(TransferError::Stamp)?;
-        for (bytes, row) in out.chunks_mut(ROW_BYTES).zip(found) {
+        assert_eq!((pages.len(), out.len()), self.transferred(layer, rows));
+        let found = match self.keeps[layer] {
+            Keep::Latest => {
+                state(&self.probe.lock().pages[layer], pages[0], rows).map(|it| vec![it])
+            }
+            _ => read(&self.probe.lock().pages[layer], pages, rows),
+        };
+        for (bytes, row) in out.chunks_mut(ROW_BYTES).zip(found.ok_or(TransferError::Stamp)?) {
             bytes.copy_from_slice(&row.to_le_bytes());
         }
         Ok(())
@@ -283,7 +381,7 @@ impl Backend for Model {
         rows: usize,
         data: &[u8],
     ) -> Result<(), TransferError> {
-        assert_eq!((pages.len(), data.len()), (rows.div_ceil(self.page()), rows * ROW_BYTES));
+        assert_eq!((pages.len(), data.len()), self.transferred(layer, rows));
         let mut memory = self.probe.lock();
         for (own, data) in pages.iter().zip(data.chunks(self.page() * ROW_BYTES)) {
             let page = &mut memory.pages[layer][own.id as usize];
@@ -293,7 +391,8 @@ impl Backend for Model {
             for (row, bytes) in page.rows.iter_mut().zip(data.as_chunks().0) {
                 *row = u64::from_le_bytes(*bytes);
             }
-            page.written = data.len() / ROW_BYTES;
+            page.written =
+                if self.keeps[layer] == Keep::Latest { rows } else { data.len() / ROW_BYTES };
         }
         Ok(())
     }

@@ -1,6 +1,8 @@
 //! What a request must be answered, worked out with no engine and no pages.
 
-use super::model::{Unpaged, VOCAB};
+use plimsoll_capacity::Keep;
+
+use super::model::{LAYERS, Unpaged, VOCAB};
 use crate::sampling::{plain, uniform};
 use crate::step::{Adjustment, Draw, Pick, Sample, Step};
 use crate::{Constraint, Event, Finish, Request, Token};
@@ -23,7 +25,12 @@ impl Constraint for Alternating {
 
 /// The events between `Started` and `Ended`, and the finish. A constraint is [`Alternating`].
 pub fn expected(request: &Request) -> (Vec<Event>, Finish) {
-    let (mut model, mut events, rules) = (Unpaged::default(), Vec::new(), &request.sampling);
+    expected_of(&[Keep::All; LAYERS], request)
+}
+
+/// The same, from a model whose layers keep this.
+pub fn expected_of(keeps: &[Keep], request: &Request) -> (Vec<Event>, Finish) {
+    let (mut model, mut events, rules) = (Unpaged::new(keeps), Vec::new(), &request.sampling);
     let choose = |logits: &[f32], pick, step: &Step, logprobs: Option<u8>| {
         let (adjustments, mask) = (0..step.adjustments.len() as u32, step.masks.first().map(|_| 0));
         let sampled =

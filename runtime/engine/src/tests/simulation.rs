@@ -1,10 +1,10 @@
-//! Seeded runs of arrivals, cancellations and a pool that is too small for them all.
+//! Seeded runs of arrivals, cancellations wrong drafts and pools that are too small for them all.
 
 use plimsoll_capacity::Share;
 
 use super::masks::Late;
-use super::model::VOCAB;
-use super::oracle::{Alternating, expected};
+use super::model::{VOCAB, keeps, three_groups};
+use super::oracle::{Alternating, expected_of};
 use super::*;
 
 /// Set `PLIMSOLL_SEEDS` for a longer search.
@@ -12,7 +12,25 @@ fn seeds() -> u64 {
     std::env::var("PLIMSOLL_SEEDS").map_or(150, |count| count.parse().unwrap())
 }
 
-fn random_rig(random: &mut Random) -> Rig {
+/// Each request's prompt with the reply that it should get.
+type Texts = Arc<Mutex<Vec<Vec<u32>>>>;
+
+/// Guesses right for a while, and then anything: too much, and tokens that do not exist.
+struct Guesser(Texts, Random);
+
+impl Drafter for Guesser {
+    fn draft(&mut self, prompt: &[u32], reply: &[u32], _: usize, drafts: &mut Vec<u32>) {
+        let (Guesser(texts, random), known) = (self, [prompt, reply].concat());
+        let texts = texts.lock().unwrap();
+        let rest = texts.iter().find_map(|text| text.strip_prefix(&known[..])).unwrap_or_default();
+        drafts.extend(rest.iter().take(random.pick(&[0, 1, 3, 20])));
+        drafts.extend(
+            (0..random.pick(&[0, 0, 1, 9])).map(|_| random.below(VOCAB as usize + 2) as u32),
+        );
+    }
+}
+
+fn random_rig(random: &mut Random, has_groups: bool) -> Rig {
     let capacities = [
         capacity::<64, 64, 16>(),
         capacity::<61, 128, 16>(),
@@ -21,7 +39,12 @@ fn random_rig(random: &mut Random) -> Rig {
         capacity::<50, 300, 7>(),
     ];
     let (rows, sequences) = (random.pick(&[1, 5, 16, 17, 64]), random.pick(&[1, 2, 3, 8]));
-    let mut model = Model::new(random.pick(&capacities), rows, sequences);
+    let mut capacity = random.pick(&capacities);
+    if has_groups {
+        let (window, batch) = (random.pick(&[1, 2, 5, 16, 17, 100]), random.pick(&[1, 2, 8]));
+        capacity = three_groups(capacity, window, random.pick(&[1, rows as u64]), batch);
+    }
+    let mut model = Model::new(capacity, rows, sequences);
     (model.info.in_flight, model.info.stages) = random.pick(&[(1, 1), (2, 1), (3, 1), (3, 3)]);
     let settings = Settings {
         prefix_cache: random.pick(&[None, Some(50), Some(100_000)]).map(Duration::from_millis),
@@ -64,7 +87,7 @@ fn random_requests(random: &mut Random, window: usize) -> Vec<Request> {
             frequency_penalty: random.pick(&[0.0, 0.0, 0.0, 0.0, 0.0, 0.25]),
             repetition_penalty: random.pick(&[1.0, 1.0, 1.0, 1.0, 1.0, 1.3]),
             logit_bias: (0..random.pick(&[0, 0, 2, VOCAB])).rev().map(|t| (t, 0.5)).collect(),
-            seed: random.0,
+            seed: random.0.u64(..),
             choice,
             ..Sampling::default()
         },
@@ -79,15 +102,27 @@ fn random_requests(random: &mut Random, window: usize) -> Vec<Request> {
     (0..choices).map(choice).collect()
 }
 
-/// Returns the statistics, and how many sequences finished and how many spans were carried.
-fn simulate(seed: u64) -> (Stats, usize, usize) {
-    let random = &mut Random(seed);
-    let mut rig = random_rig(random);
-    let mut clients = Vec::new();
+/// Returns how often each thing happened that a run should reach.
+fn simulate(seed: u64, has_groups: bool) -> [(&'static str, usize); 6] {
+    let random = &mut Random::new(seed);
+    let mut rig = random_rig(random, has_groups);
+    let (keeps, texts, mut clients) =
+        (keeps(&rig.engine.info().capacity), Texts::default(), Vec::new());
+    if random.one_in(2) {
+        rig.driver.draft_with(Box::new(Guesser(texts.clone(), Random::new(seed))));
+    }
     for _ in 0..20 {
         let tenant = random_tenant(random);
         let requests = random_requests(random, rig.engine.window(&tenant) as usize);
-        let answers: Vec<_> = requests.iter().map(expected).collect();
+        let answers: Vec<_> = requests.iter().map(|request| expected_of(&keeps, request)).collect();
+        for (request, (events, _)) in requests.iter().zip(&answers) {
+            let id =
+                |event: &Event| if let Event::Token(token) = event { Some(token.id) } else { None };
+            texts
+                .lock()
+                .unwrap()
+                .push(request.prompt.iter().copied().chain(events.iter().filter_map(id)).collect());
+        }
         let patience = if random.one_in(10) { random.below(20) } else { usize::MAX };
         match rig.try_send(&tenant, requests, patience) {
             Ok(client) => clients.push((client, answers, patience != usize::MAX)),
@@ -139,19 +174,31 @@ fn simulate(seed: u64) -> (Stats, usize, usize) {
     let memory = rig.probe.lock();
     let blank = |page: &model::Page| page.written == 0 && page.rows.iter().all(|&row| row == 0);
     assert!(memory.pages.iter().flatten().all(blank), "seed {seed}: a free page holds rows");
-    (stats, finished, memory.carried)
+    [
+        ("preemptions", stats.preemptions as usize),
+        ("cached tokens", stats.cached_tokens as usize),
+        ("finished sequences", finished),
+        ("carried spans", memory.carried),
+        ("discarded rows", memory.discarded),
+        ("saved states", memory.saved_states),
+    ]
+}
+
+/// The first `kinds` of things must each happen more than once a run.
+fn simulate_all(has_groups: bool, kinds: usize) {
+    let runs: Vec<_> = (0..seeds()).map(|seed| simulate(seed, has_groups)).collect();
+    let total = |kind: usize| (runs[0][kind].0, runs.iter().map(|run| run[kind].1 as u64).sum());
+    let coverage: Vec<(&str, u64)> = (0..kinds).map(total).collect();
+    println!("{coverage:?}");
+    assert!(coverage.iter().all(|(_, count)| *count > seeds()), "too gentle: {coverage:?}");
 }
 
 #[test]
 fn under_pressure_every_request_ends_every_answer_is_its_own_and_every_page_returns() {
-    let runs: Vec<_> = (0..seeds()).map(simulate).collect();
-    let total = |count: fn(&(Stats, usize, usize)) -> u64| runs.iter().map(count).sum::<u64>();
-    let coverage = [
-        ("preemptions", total(|run| run.0.preemptions)),
-        ("cached tokens", total(|run| run.0.cached_tokens)),
-        ("finished sequences", total(|run| run.1 as u64)),
-        ("carried spans", total(|run| run.2 as u64)),
-    ];
-    println!("{coverage:?}");
-    assert!(coverage.iter().all(|(_, count)| *count > seeds()), "too gentle: {coverage:?}");
+    simulate_all(false, 5);
+}
+
+#[test]
+fn the_same_holds_with_a_window_and_a_state_beside_the_rows() {
+    simulate_all(true, 6);
 }

@@ -7,6 +7,7 @@ mod network;
 mod simulation;
 mod tickets;
 
+use plimsoll_capacity::Keep;
 use plimsoll_engine::sampling::plain;
 use plimsoll_engine::step::{Pick, Sample, Step};
 use plimsoll_engine::{Event, Request, Token};
@@ -23,7 +24,11 @@ fn request(prompt: &[u32], max_tokens: u32) -> Request {
 
 /// The greedy reply, from no engine and no pages.
 fn right_answer(prompt: &[u32]) -> Vec<Event> {
-    let mut model = Unpaged::default();
+    answer_of(&[Keep::All; model::LAYERS], prompt)
+}
+
+fn answer_of(keeps: &[Keep], prompt: &[u32]) -> Vec<Event> {
+    let mut model = Unpaged::new(keeps);
     let mut logits = prompt.iter().map(|&token| model.feed(token)).reduce(|_, last| last).unwrap();
     let greedy = Sample {
         row: 0,

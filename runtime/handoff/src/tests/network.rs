@@ -166,7 +166,7 @@ fn workers(patience: Duration) -> [Worker; 2] {
 async fn a_handed_off_prompt_gives_the_same_bits_and_nothing_is_recomputed() {
     let mut pair = Pair::served(workers(LONG), 0).await;
     for length in [1, 15, 16, 17, 783] {
-        let prompt = Random(length).tokens(length as usize);
+        let prompt = Random::new(length).tokens(length as usize);
         let ticket = pair.ticket(&prompt).await;
         assert_eq!(pair.answer("a", &prompt, Some(&ticket)).await, Ok(()));
     }
@@ -177,7 +177,7 @@ async fn a_handed_off_prompt_gives_the_same_bits_and_nothing_is_recomputed() {
 
 #[tokio::test]
 async fn a_ticket_works_once() {
-    let (mut pair, prompt) = (Pair::served(workers(LONG), 99).await, Random(1).tokens(40));
+    let (mut pair, prompt) = (Pair::served(workers(LONG), 99).await, Random::new(1).tokens(40));
     let ticket = pair.ticket(&prompt).await;
     assert_eq!(pair.answer("a", &prompt, Some(&ticket)).await, Ok(()));
     assert_eq!(pair.answer("a", &prompt, Some(&ticket)).await, Err(Error::Gone));
@@ -186,7 +186,7 @@ async fn a_ticket_works_once() {
 
 #[tokio::test]
 async fn an_invalid_ticket_makes_no_connection_and_its_pages_expire() {
-    let (prompt, workers) = (Random(1).tokens(40), workers(LONG));
+    let (prompt, workers) = (Random::new(1).tokens(40), workers(LONG));
     let stranger = Worker { fingerprint: "two".into(), ..workers[0].clone() };
     let elsewhere = Prefill::new(workers[0].clone(), "127.0.0.1:0".parse().unwrap(), SHORT);
     let (mut pair, listener) = Pair::unserved(workers, SHORT, 99).await;
@@ -222,7 +222,7 @@ impl Handoff for Faulty {
 
     async fn pull(&self, wanted: tonic::Request<Wanted>) -> Result<Response<Frames>, Status> {
         let mut frames: Vec<Frame> = self.0.pull(wanted).await?.into_inner().try_collect().await?;
-        self.1.unwrap_or(Damage::Short).apply(&mut frames, &mut Random(1));
+        self.1.unwrap_or(Damage::Short).apply(&mut frames, &mut Random::new(1));
         let frames = stream::iter(frames).map(Ok);
         Ok(Response::new(if self.1.is_some() {
             frames.boxed()
@@ -240,7 +240,7 @@ impl Handoff for Faulty {
 async fn a_damaged_or_stalled_transfer_is_recomputed_or_refused_and_never_read() {
     use Error::*;
     let errors = [Short, Short, Misplaced, Misplaced, Corrupt, Misplaced, Corrupt, Corrupt];
-    let prompt = Random(1).tokens(70);
+    let prompt = Random::new(1).tokens(70);
     for (damage, error) in DAMAGES.map(Some).into_iter().zip(errors).chain([(None, Stalled)]) {
         for limit in [69, 68] {
             let (patience, lifetime) = damage.map_or((SHORT, 75 * SHORT), |_| (LONG, LONG));
@@ -271,7 +271,7 @@ async fn a_damaged_or_stalled_transfer_is_recomputed_or_refused_and_never_read()
 #[tokio::test]
 async fn a_decode_worker_that_stops_reading_does_not_keep_the_pages() {
     let (pair, _listener) = Pair::unserved(workers(SHORT), LONG, 0).await;
-    let prompt = Random(1).tokens(70);
+    let prompt = Random::new(1).tokens(70);
     let subject = crate::ticket::Subject::of("a", &prompt).0.to_vec().into();
     let wanted = Wanted { ticket: pair.ticket(&prompt).await, subject, first_row: 0, end_row: 69 };
     eventually(&pair.engines[0], |stats| stats.held == 1).await;
@@ -281,7 +281,7 @@ async fn a_decode_worker_that_stops_reading_does_not_keep_the_pages() {
 
 #[tokio::test]
 async fn a_client_that_leaves_at_any_stage_frees_the_pages_long_before_they_expire() {
-    let (pair, prompt) = (Pair::served(workers(LONG), 0).await, Random(1).tokens(70));
+    let (pair, prompt) = (Pair::served(workers(LONG), 0).await, Random::new(1).tokens(70));
     for stage in ["before the ticket", "before decode's queue", "in decode"] {
         let offer = pair.offer(&[&prompt]).await;
         eventually(&pair.engines[0], |stats| stats.held == 1).await;
@@ -313,7 +313,7 @@ async fn a_tenants_tickets_are_found_in_any_bytes_however_cut_and_no_other_tenan
 #[tokio::test]
 async fn a_list_of_prompts_that_overflows_the_pool_does_not_wait_for_its_own_holds() {
     let pair = Pair::served(workers(LONG), 0).await;
-    let prompts = [1, 2, 3, 4, 5].map(|seed| Random(seed).tokens(390));
+    let prompts = [1, 2, 3, 4, 5].map(|seed| Random::new(seed).tokens(390));
     let tickets = pair.offer(&prompts.each_ref().map(Vec::as_slice)).await.tickets();
     assert_eq!(
         tickets.iter().map(Option::is_some).collect::<Vec<_>>(),
@@ -327,7 +327,7 @@ async fn each_end_refuses_a_peer_that_its_ca_did_not_sign() {
     let stranger = Files { ca: &both, ..files(&THEIRS) };
     for [prefill, decode] in [[stranger, files(&OURS)], [files(&OURS), stranger]] {
         let workers = [worker(prefill, Role::Prefill, LONG), worker(decode, Role::Decode, LONG)];
-        let (mut pair, prompt) = (Pair::served(workers, 99).await, Random(1).tokens(40));
+        let (mut pair, prompt) = (Pair::served(workers, 99).await, Random::new(1).tokens(40));
         let ticket = pair.ticket(&prompt).await;
         assert_eq!(pair.answer("a", &prompt, Some(&ticket)).await, Err(Error::Unreachable));
     }

@@ -11,7 +11,7 @@ use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, LocalBoxStream};
 use plimsoll_engine::*;
 
-use super::model::{Model, capacity};
+use super::model::{Model, capacity, keeps, three_groups};
 use super::*;
 use crate::Error;
 use crate::protocol::{Layout, Seal, receive, send};
@@ -55,6 +55,7 @@ type Begun = (usize, Import);
 
 struct World {
     random: Random,
+    window: Option<u64>,
     millis: Arc<AtomicU64>,
     /// Prefill, then decode.
     nodes: [Node; 2],
@@ -64,8 +65,10 @@ struct World {
     seen: BTreeMap<&'static str, usize>,
 }
 
-fn node(random: &mut Random, millis: &Arc<AtomicU64>) -> Node {
-    let capacity = random.pick(&[capacity::<48, 48, 4>(), capacity::<48, 160, 4>()]);
+/// With a `window`, the model also has a layer that keeps so many rows, and one that keeps a state.
+fn node(random: &mut Random, window: Option<u64>, millis: &Arc<AtomicU64>) -> Node {
+    let plain = random.pick(&[capacity::<48, 48, 4>(), capacity::<48, 160, 4>()]);
+    let capacity = window.map_or(plain, |rows| three_groups(plain, rows, 4, 3));
     let mut model = Model::new(capacity, 16, 3);
     model.info.in_flight = random.pick(&[1, 2]);
     let prefix_cache = random.one_in(2).then_some(Duration::from_secs(1));
@@ -88,7 +91,7 @@ impl World {
 
     fn arrive(&mut self) {
         let random = &mut self.random;
-        let mut prompt = Random(0).tokens(random.below(20));
+        let mut prompt = Random::new(0).tokens(random.below(20));
         let more = 1 + random.below(24);
         prompt.extend(random.tokens(more));
         let (tenant, hold) =
@@ -156,10 +159,8 @@ impl World {
         let other = self.random.below(self.clients.len());
         let source = &self.clients[if self.random.one_in(12) { other } else { index }];
         let engine = &self.nodes[0].engine;
-        let layout = Layout {
-            piece_bytes: self.random.pick(&[1, 64, 1 << 20]),
-            ..Layout::of(engine.info())
-        };
+        let layout =
+            Layout { piece_bytes: self.random.pick(&[1, 64, 1 << 20]), ..Layout::of(engine) };
         let sender = send(engine.export(source.hold), &layout, import.rows(), seal(source));
 
         let (deliver, delivered) = mpsc::channel();
@@ -228,7 +229,7 @@ impl World {
                 link.wire.push_back(Err(Error::Unreachable));
             }
         }
-        self.nodes[which] = node(&mut self.random, &self.millis);
+        self.nodes[which] = node(&mut self.random, self.window, &self.millis);
         let its_own = self.clients.iter_mut().filter(|client| client.decoding == (which == 1));
         its_own.for_each(|client| client.excused = true);
         if which == 1 {
@@ -269,10 +270,12 @@ impl World {
 }
 
 fn simulate(seed: u64, seen: BTreeMap<&'static str, usize>) -> BTreeMap<&'static str, usize> {
-    let (mut random, millis) = (Random(seed), Arc::default());
-    let nodes = [(); 2].map(|()| node(&mut random, &millis));
+    let (mut random, millis) = (Random::new(seed), Arc::default());
+    let window = random.pick(&[None, None, Some(1), Some(4), Some(7)]);
+    let nodes = [(); 2].map(|()| node(&mut random, window, &millis));
+    let keeps = keeps(&nodes[0].engine.info().capacity);
     let (clients, connections, begun) = (Vec::new(), Vec::new(), mpsc::channel());
-    let mut world = World { random, millis, nodes, clients, begun, connections, seen };
+    let mut world = World { random, window, millis, nodes, clients, begun, connections, seen };
     world.arrive();
     (0..1_500).for_each(|_| world.tick(false));
     let settled = (0..2_000).any(|_| {
@@ -285,7 +288,10 @@ fn simulate(seed: u64, seen: BTreeMap<&'static str, usize>) -> BTreeMap<&'static
         let events: Vec<_> = client.events.try_iter().collect();
         let tokens: Vec<_> =
             events.iter().filter(|e| matches!(e, Event::Token(_))).cloned().collect();
-        assert!(right_answer(&client.prompt).starts_with(&tokens), "seed {seed}: a wrong answer");
+        assert!(
+            answer_of(&keeps, &client.prompt).starts_with(&tokens),
+            "seed {seed}: a wrong answer"
+        );
         match events.last() {
             Some(Event::Ended(Ended { outcome: Ok(Finish::Length), .. })) => {
                 assert_eq!(tokens.len(), REPLY as usize, "seed {seed}");

@@ -28,7 +28,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Compare every kernel with its plain twin, and the allocations with the plan
+    /// Compare each op and a short pass with the plain evaluator, and the allocations with the plan
     Selftest(selftest::Args),
 }
 

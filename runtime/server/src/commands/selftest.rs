@@ -1,7 +1,7 @@
-//! `selftest`: every kernel against its plain twin, and the allocations against the plan.
+//! `selftest`: each op and a short pass against the plain evaluator, and the allocations against the plan.
 
 use anyhow::{Result, ensure};
-use plimsoll_engine::backend::{BackendInfo, Check, Depth};
+use plimsoll_engine::backend::{Allocated, BackendInfo, Check, Depth};
 use serde::Serialize;
 use serde_json::json;
 
@@ -31,8 +31,9 @@ struct Buffer {
 pub fn run(deployment: &Deployment, args: &Args) -> Result<()> {
     args.log.start();
     let (weights, _) = args.source.open(deployment)?;
-    let mut backend = deployment.backend(&weights, &args.source.load.options())?;
-    let checks = backend.selftest(Depth::Full)?;
+    let options = args.source.load.options();
+    let mut backend = deployment.backend(&weights, &options)?;
+    let checks = deployment.selftest(&mut *backend, &weights, &options, Depth::Full)?;
     let (info, memory) = (backend.info(), buffers(backend.info()));
     let failures = failures(&checks, &memory);
 
@@ -67,17 +68,17 @@ fn failures(checks: &[Check], memory: &[Buffer]) -> Vec<String> {
 
 fn buffers(info: &BackendInfo) -> Vec<Buffer> {
     let mut all = Vec::new();
-    for (device, budget) in info.capacity.devices().iter().enumerate() {
+    for (device, proved) in Allocated::proved(&info.capacity).iter().enumerate() {
         let found = info.allocated.get(device);
         let parts = [
-            ("weights", budget.weights, found.map(|it| it.weights)),
-            ("pool", budget.pool(info.capacity.promise()), found.map(|it| it.pool)),
-            ("scratch", budget.scratch, found.map(|it| it.scratch)),
+            ("weights", proved.weights, found.map(|it| it.weights)),
+            ("pool", proved.pool, found.map(|it| it.pool)),
+            ("scratch", proved.scratch, found.map(|it| it.scratch)),
         ];
         all.extend(parts.map(|(what, planned, allocated)| Buffer {
             device,
             what,
-            planned: planned.0,
+            planned,
             allocated: allocated.unwrap_or(0),
         }));
     }

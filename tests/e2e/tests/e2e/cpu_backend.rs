@@ -55,8 +55,8 @@ fn step(spans: &[(u32, u32, u32)]) -> Step {
     for (span, &(sequence, position, rows)) in (0..).zip(spans) {
         let (row, page) = (step.tokens.len() as u32, step.pages.len() as u32);
         step.tokens.extend(noise(position.into(), rows as usize));
-        step.pages.extend(table(sequence));
-        let (rows, pages) = (row..row + rows, page..step.pages.len() as u32);
+        step.pages.extend(&table(sequence)[..(position + rows).div_ceil(16) as usize]);
+        let (rows, pages) = (row..row + rows, [page..step.pages.len() as u32, 0..0, 0..0, 0..0]);
         let pick = Pick::Draw(Draw {
             temperature: 0.7,
             top_k: 40,
@@ -72,7 +72,7 @@ fn step(spans: &[(u32, u32, u32)]) -> Step {
             mask: None,
             logprobs: Some(5),
         });
-        step.spans.push(Span { rows, position, pages, slot: sequence, carried: false });
+        step.spans.push(Span { rows, position, pages, slot: sequence, ..Span::default() });
     }
     step
 }
@@ -122,7 +122,7 @@ fn exported_rows_give_the_same_answer_in_other_pages() {
     for name in KINDS {
         let mut backend = backend(name);
         run(&mut *backend, &[(0, 0, 47)]);
-        backend.scrub(&table(1), Fill::NaN).unwrap();
+        backend.scrub(0, &table(1), Fill::NaN).unwrap();
         for (layer, bytes) in backend.info().row_bytes.clone().into_iter().enumerate() {
             let mut data = vec![0; 48 * bytes];
             assert_eq!(backend.export(&table(0), layer, 48, &mut data), Err(TransferError::Stamp));
@@ -142,7 +142,7 @@ fn a_step_with_an_index_out_of_range_is_refused() {
     let damages: [fn(&mut Step); 6] = [
         |step| step.tokens[0] = 416,
         |step| step.pages[0].id = u32::MAX,
-        |step| step.spans[0].pages.end = 1,
+        |step| step.spans[0].pages[0].end = 1,
         |step| step.spans[0].rows.end += 1,
         |step| step.samples[0].row = 17,
         |step| step.samples[0].pick = Pick::Given(416),
@@ -150,7 +150,7 @@ fn a_step_with_an_index_out_of_range_is_refused() {
     for damage in damages {
         let mut step = step(&[(0, 0, 17)]);
         damage(&mut step);
-        assert!(backend.submit(&step).unwrap_err().0.contains("outside the backend's limits"));
+        assert!(backend.submit(&step).unwrap_err().0.contains("invalid step"));
     }
     assert!(backend.submit(&step(&[(0, 0, 201)])).is_err());
 }

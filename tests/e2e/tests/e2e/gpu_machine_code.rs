@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use plimsoll_codegen::graph::Graph;
+use plimsoll_codegen::graph::fused;
 use plimsoll_dsl::plan::Processor;
 
 use crate::harness::tests_path;
@@ -70,8 +70,7 @@ fn check(spec: &str, architectures: &[u32]) {
             let mut target = worker.target.clone();
             target.processor = Processor::Cuda { arch };
             let compiled =
-                plimsoll_codegen::cuda::compile(&Graph::new(&plan.model, &target), &target)
-                    .unwrap();
+                plimsoll_codegen::cuda::compile(&fused(&plan.model, &target), &target).unwrap();
             for (kernel, cubin) in compiled.program.kernels.iter().zip(&compiled.cubins) {
                 let opcodes = opcodes(cubin);
                 let has = |start: &str, part: &str| {

@@ -8,7 +8,7 @@ const BACKLOG: u64 = 12;
 type Waiting = Vec<(Submitted, UnboundedReceiver<Event>)>;
 
 fn prompt(seed: u64) -> Vec<u32> {
-    Random(seed).tokens(130)
+    Random::new(seed).tokens(130)
 }
 
 /// Sends decode a backlog of tickets from a worker that nothing serves, and waits until all of

@@ -44,3 +44,16 @@ fn fill(costs: &[u128], devices: usize, limit: u128) -> Vec<Range<usize>> {
     };
     (0..devices).rev().map(stage).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stages_are_balanced_and_never_empty() {
+        assert_eq!(balanced_stages(&[1; 6], 0, 0, 3), [0..2, 2..4, 4..6]);
+        assert_eq!(balanced_stages(&[1; 6], 3, 0, 3), [0..1, 1..5, 5..6]);
+        assert_eq!(balanced_stages(&[1, 1, 90], 0, 9, 3), [0..1, 1..2, 2..3]);
+        assert_eq!(balanced_stages(&[u64::MAX; 2], 1, 1, 2), [0..1, 1..2]);
+    }
+}

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 
-use super::{Graph, ValueId};
+use crate::{Graph, ValueId};
 
 /// Every value starts at a multiple of this many bytes.
 pub const ALIGNMENT: u64 = 256;
@@ -21,10 +21,10 @@ impl Layout {
     pub fn new(graph: &Graph, rows: u64) -> Layout {
         let size = |id: ValueId| {
             let value = &graph.values[id.0];
-            (rows * value.width * graph.element_bytes(value.element)).next_multiple_of(ALIGNMENT)
+            (rows * value.width * value.element.bytes()).next_multiple_of(ALIGNMENT)
         };
         let mut layout = Layout { offsets: BTreeMap::new(), bytes: 0 };
-        for id in [graph.residual].into_iter().chain(graph.selection) {
+        for id in graph.carried() {
             layout.offsets.insert(id, layout.bytes);
             layout.bytes += size(id);
         }
@@ -52,6 +52,11 @@ impl Layout {
             }
         }
         layout
+    }
+
+    /// The values that some op of the graph uses.
+    pub fn values(&self) -> impl Iterator<Item = ValueId> {
+        self.offsets.keys().copied()
     }
 
     /// The offset in bytes of a value that some op of the graph uses.

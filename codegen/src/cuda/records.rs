@@ -1,0 +1,42 @@
+//! Where a step's records lie, at the start of the scratch buffer.
+
+use plimsoll_capacity::{Group, Tokens};
+use plimsoll_cuda_program::wire::{self, Buffers, Paged, Record};
+use plimsoll_cuda_program::{ALIGNMENT, Count};
+use plimsoll_dsl::plan::Target;
+use plimsoll_ir::{Graph, Op};
+
+/// Takes `bytes` from `top`.
+pub(super) fn take(top: &mut u64, bytes: u64) -> u64 {
+    let start = *top;
+    *top += bytes.next_multiple_of(ALIGNMENT);
+    start
+}
+
+pub(super) fn buffers(graph: &Graph, target: &Target, context: u64) -> Buffers {
+    let (batch, chunk, vocab) = (u64::from(target.batch), target.chunk.0, graph.head.rows);
+    let heads = graph.ops().map(|(_, op)| if let Op::Attention(op) = op { op.heads } else { 0 });
+    let most = |keep| Group::most(keep, Tokens(context), target.chunk, target.page).0;
+    let pages: u64 = graph.groups().into_iter().map(most).sum();
+    let (tiles, segments) = (chunk / u64::from(wire::TILE_ROWS), wire::segments(context as u32));
+    let mut top = 0;
+    let mut records = |count: u64, words: usize| take(&mut top, count * words as u64 * 4);
+    Buffers {
+        tickets: records(batch * heads.fold(0, u64::max), 1),
+        slots: records(wire::slots(target.batch) as u64, 1),
+        results: records(batch, wire::RESULT_WORDS),
+        bad: records(batch, 1),
+        counts: records(1, Count::KINDS + 1),
+        samples: records(batch, wire::Sample::WORDS),
+        groups: Vec::from_iter(graph.groups().iter().map(|_| Paged {
+            spans: records(batch, wire::Span::WORDS),
+            rows: records(chunk, wire::Row::WORDS),
+            tiles: records(batch + tiles, wire::Work::WORDS),
+            splits: records(batch * u64::from(segments), wire::Work::WORDS),
+        })),
+        pages: records(batch * pages, wire::PageRef::WORDS),
+        adjustments: records(wire::adjustments(vocab as u32) as u64, wire::Adjustment::WORDS),
+        masks: records(batch * vocab.div_ceil(32), 1),
+        end: records(0, 0),
+    }
+}

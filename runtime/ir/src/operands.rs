@@ -1,0 +1,120 @@
+//! What ops read and write: values that last a step, stores that outlive it, and weights.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Element, Encoding, Keep};
+
+/// An index into `Graph::values`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ValueId(pub usize);
+
+/// The f32 residual stream.
+pub const RESIDUAL: ValueId = ValueId(0);
+
+/// An activation: `width` numbers for each row of a step.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Value {
+    pub name: String,
+    pub width: u64,
+    pub element: Element,
+}
+
+/// Some consecutive columns of a value. `offset` is a multiple of 32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct View {
+    pub value: ValueId,
+    pub offset: u64,
+    pub width: u64,
+}
+
+/// An index into the stores of the op's own block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct StoreId(pub usize);
+
+/// A sequence's state in one layer. A row is `heads` runs of `dim` numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Store {
+    pub heads: u64,
+    pub dim: u64,
+    pub encoding: Encoding,
+    pub keep: Keep,
+}
+
+impl Store {
+    pub fn width(&self) -> u64 {
+        self.heads * self.dim
+    }
+
+    pub fn row_bytes(&self) -> u64 {
+        self.encoding.bytes(1, self.width())
+    }
+}
+
+/// A matrix of `rows` outputs by `columns` inputs, row-major in the checkpoint. `columns` is a
+/// multiple of 32. Its name is a template for [`tensor_name`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Matrix {
+    pub name: String,
+    pub rows: u64,
+    pub columns: u64,
+    /// One without scales is made from whichever of bf16, f16 and f32 the checkpoint has.
+    pub encoding: Encoding,
+}
+
+/// A tensor's name in the checkpoint: `{layer}` and `{expert}` stand for numbers.
+pub fn tensor_name(template: &str, layer: usize, expert: usize) -> String {
+    template.replace("{layer}", &layer.to_string()).replace("{expert}", &expert.to_string())
+}
+
+/// A norm's gain or a bias. It is held as f32.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Vector {
+    pub name: String,
+    pub length: u64,
+}
+
+/// `x / sqrt(mean(x²) + eps) * gain`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Norm {
+    pub gain: Vector,
+    pub eps: f32,
+}
+
+/// A matmul's left side: an f32 view that is normalised and then rounded to the precision, or a
+/// view that is at the precision already.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Input {
+    pub view: View,
+    pub norm: Option<Norm>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Projection {
+    pub matrix: Matrix,
+    pub bias: Option<Vector>,
+}
+
+/// Turns pair `i` by the angle `position as f32 * frequencies[i]` (an f32 product), with cos and
+/// sin multiplied by `amplitude`. It covers `2 * frequencies.len()` values.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rotation {
+    pub frequencies: Vec<f32>,
+    pub amplitude: f32,
+    pub pairing: Pairing,
+}
+
+impl Rotation {
+    /// Whether the two can share a table of cosines and sines.
+    pub fn has_angles_of(&self, other: &Rotation) -> bool {
+        self.frequencies == other.frequencies && self.amplitude == other.amplitude
+    }
+}
+
+/// Which two of `n` values turn together by frequency `i`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Pairing {
+    /// `i` and `i + n / 2`.
+    Halves,
+    /// `2i` and `2i + 1`.
+    Neighbours,
+}

@@ -1,0 +1,113 @@
+//! The arithmetic of one row, in f64, with no tiles and no tricks.
+
+use crate::{Element, Pairing, Rotation, Scales};
+
+/// Over as many numbers as both have.
+pub fn dot(a: &[f64], b: &[f64]) -> f64 {
+    // Eight sums at once, only because one is slow.
+    let length = a.len().min(b.len());
+    let ((a, a_rest), (b, b_rest)) = (a[..length].as_chunks::<8>(), b[..length].as_chunks::<8>());
+    let mut sums = [0.0; 8];
+    for (a, b) in a.iter().zip(b) {
+        (0..8).for_each(|lane| sums[lane] += a[lane] * b[lane]);
+    }
+    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
+}
+
+pub fn normalise(row: &mut [f64], gain: &[f64], eps: f32) {
+    let size = (dot(row, row) / row.len() as f64 + f64::from(eps)).sqrt();
+    row.iter_mut().zip(gain).for_each(|(value, gain)| *value *= gain / size);
+}
+
+/// `sum += weight * row`.
+pub fn add(sum: &mut [f64], row: &[f64], weight: f64) {
+    sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value);
+}
+
+/// Turns each pair of the first values by its cosine and sine.
+pub fn turn(row: &mut [f64], angles: &[[f64; 2]], pairing: Pairing) {
+    for (pair, [cos, sin]) in angles.iter().enumerate() {
+        let (x, y) = match pairing {
+            Pairing::Halves => (pair, pair + angles.len()),
+            Pairing::Neighbours => (2 * pair, 2 * pair + 1),
+        };
+        (row[x], row[y]) = (row[x] * cos - row[y] * sin, row[y] * cos + row[x] * sin);
+    }
+}
+
+pub fn rotate(row: &mut [f64], rotation: &Rotation, position: usize) {
+    let angle = |frequency: &f32| {
+        let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
+        [cos, sin].map(|part| part * f64::from(rotation.amplitude))
+    };
+    turn(row, &rotation.frequencies.iter().map(angle).collect::<Vec<_>>(), rotation.pairing);
+}
+
+pub fn softmax(scores: &[f64]) -> Vec<f64> {
+    let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let total: f64 = scores.iter().map(|score| (score - largest).exp()).sum();
+    scores.iter().map(|score| (score - largest).exp() / total).collect()
+}
+
+/// One head's query over these keys and their values, of which there is at least one.
+pub fn attend(query: &[f64], rows: &[[&[f64]; 2]], scale: f32) -> Vec<f64> {
+    let scores: Vec<f64> = rows.iter().map(|[key, _]| dot(query, key) * f64::from(scale)).collect();
+    let mut out = vec![0.0; rows[0][1].len()];
+    softmax(&scores)
+        .iter()
+        .zip(rows)
+        .for_each(|(&weight, [_, value])| add(&mut out, value, weight));
+    out
+}
+
+/// The indices of the `count` highest scores, in ascending order. Ties go to the lower.
+pub fn best(scores: &[f64], count: usize) -> Vec<f64> {
+    let mut indices: Vec<usize> = (0..scores.len()).collect();
+    indices.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
+    indices.truncate(count);
+    indices.sort_unstable();
+    indices.into_iter().map(|index| index as f64).collect()
+}
+
+/// By how much the best score that was left out beats the worst of the `chosen`, as a share of a
+/// typical score. Infinite unless they are indices of scores, in ascending order.
+pub fn regret(scores: &[f64], chosen: &[f64]) -> f64 {
+    if !chosen.is_sorted_by(|a, b| a < b) || chosen.last() >= Some(&(scores.len() as f64)) {
+        return f64::INFINITY;
+    }
+    let (mut worst_kept, mut best_left) = (f64::INFINITY, f64::NEG_INFINITY);
+    for (index, &score) in scores.iter().enumerate() {
+        match chosen.binary_search_by(|at| at.total_cmp(&(index as f64))) {
+            Ok(_) => worst_kept = worst_kept.min(score),
+            Err(_) => best_left = best_left.max(score),
+        }
+    }
+    ((best_left - worst_kept) / (dot(scores, scores) / scores.len() as f64).sqrt()).max(0.0)
+}
+
+/// A matrix's row as 8-bit multiples of its groups' scales. Like the next, it divides in f32, since
+/// that decides which way a number is rounded.
+pub fn quantise_weights(row: &mut [f64], scales: Scales) {
+    for group in row.chunks_mut(scales.columns as usize) {
+        let scale = scales.element.round(f64::from(largest(group) / 127.0)) as f32;
+        quantise(group, if scale.is_normal() { scale.recip() } else { 0.0 }, scale);
+    }
+}
+
+/// The row that such a matrix multiplies.
+pub fn quantise_inputs(row: &mut [f64], scales: Scales) {
+    for group in row.chunks_mut(scales.columns as usize) {
+        let largest = largest(group).max(f32::MIN_POSITIVE);
+        quantise(group, 127.0 / largest, largest / 127.0);
+    }
+}
+
+fn largest(group: &[f64]) -> f32 {
+    group.iter().map(|value| value.abs()).fold(0.0, f64::max) as f32
+}
+
+fn quantise(group: &mut [f64], inverse: f32, scale: f32) {
+    for value in group {
+        *value = Element::I8.round(f64::from(*value as f32 * inverse)) * f64::from(scale);
+    }
+}

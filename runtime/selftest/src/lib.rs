@@ -1,0 +1,58 @@
+//! Holds a loaded backend to the plain evaluator, which reads the graph and the checkpoint for
+//! itself. Nothing that the backend's emitter, loader or kernels made is taken on trust.
+
+#![warn(clippy::wildcard_enum_match_arm)]
+
+mod bench;
+mod comparison;
+mod invariance;
+mod ops;
+mod pass;
+mod planner;
+mod tensors;
+mod trial;
+
+use bench::Bench;
+pub use comparison::{BF16_TOLERANCE, Comparison, F32_TOLERANCE, unless};
+pub use planner::{Held, Planner, sample};
+use plimsoll_checkpoint::Weights;
+use plimsoll_engine::backend::{Backend, Check, Depth, Fault, TransferError};
+use plimsoll_ir::Graph;
+pub use tensors::Tensors;
+
+/// Call it before the backend's first step; it leaves the pool as new.
+///
+/// At start-up each op of each distinct layer runs alone. In full, so does each op of every layer;
+/// then a short pass is compared as a whole, and a longer one with itself in pieces.
+pub fn run(
+    backend: &mut dyn Backend,
+    graph: &Graph,
+    weights: &Weights,
+    depth: Depth,
+) -> Result<Vec<Check>, Fault> {
+    let mut checks = backend.selftest(depth)?;
+    let planner = Planner::new(backend.info());
+    let bench = &mut Bench { backend, graph, checkpoint: &Tensors(weights), planner };
+    checks.extend(ops::run(bench, depth)?);
+    if depth == Depth::Full {
+        checks.extend(pass::run(bench).map_err(during("a short pass"))?);
+        checks.push(invariance::run(bench).map_err(during("the whole model"))?);
+    }
+    bench.planner.finish(bench.backend)?;
+    Ok(checks)
+}
+
+/// Says what was running when a fault came.
+fn during(what: &str) -> impl Fn(Fault) -> Fault {
+    move |fault| Fault(format!("{what}: {fault}"))
+}
+
+/// A transfer that should have worked.
+pub fn refused(error: TransferError) -> Fault {
+    match error {
+        TransferError::Fault(fault) => fault,
+        TransferError::Stamp | TransferError::Shape => {
+            Fault(format!("the self-test could not move KV rows: {error}"))
+        }
+    }
+}
