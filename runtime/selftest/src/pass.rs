@@ -23,7 +23,8 @@ const MOST_WEIGHTS: u64 = 4_000_000_000;
 /// sides is carried through every later layer. SmolLM2-135M ends at 7e-6 in f32, 0.01 in bf16 and 0.09
 /// with inputs of 8 bits; a wrong tensor or op costs about 1.
 fn tolerance(graph: &Graph) -> f64 {
-    let is_coarse = |(_, op): (_, &Op)| op.uses().matrices.iter().any(|it| it.encoding == Encoding::INT8);
+    let is_coarse =
+        |(_, op): (_, &Op)| op.uses().matrices.iter().any(|it| it.encoding == Encoding::INT8);
     match graph.precision {
         Precision::Bf16 if graph.ops().any(is_coarse) => 0.3,
         Precision::Bf16 => 0.1,

@@ -80,6 +80,10 @@ pub unsafe fn gate<I: Simd, E: Element>(
             // Each is the gate times the sigmoid of something.
             let logit = match activation {
                 Activation::Silu => gate,
+                Activation::Gelu => {
+                    let square = I::mul(gate, gate);
+                    I::mul(gate, I::mul_add(square, I::splat(0.071_354_82), I::splat(1.595_769_2)))
+                }
             };
             let decay = exp2::<I>(I::mul(I::max(floor, logit), I::splat(-LOG2_E)));
             *result = I::mul(I::div(gate, I::add(one, decay)), up);
