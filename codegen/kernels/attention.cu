@@ -1,4 +1,5 @@
-// Paged flash attention: grouped or latent, over every earlier key or the selected ones.
+// Paged flash attention: grouped or latent, over every earlier key, the last WINDOW, or the selected
+// ones.
 //
 // Keys are cut into segments at fixed indices. Each is reduced from a fresh state, in tiles of KEYS,
 // and segments are merged in ascending order. In prefill one block does all that for several rows.
@@ -103,8 +104,9 @@ template <class S> struct Attention {
     }
   }
 
-  // Loads keys `first..` into `tile`. Those from `end` on are not read: they arrive as zeros.
-  DEVICE void load_tile(Work work, char* tile, u32 first, u32 end) const {
+  // Loads keys `first..` into `tile`. Only those from `low` up to `end` are read: the rest arrive as
+  // zeros.
+  DEVICE void load_tile(Work work, char* tile, u32 first, u32 low, u32 end) const {
     constexpr u32 LANES = KEY_BYTES % 128 == 0 && VALUE_BYTES % 128 == 0 ? 8 : 4;
     constexpr u32 AT_ONCE = S::THREADS / LANES, ROUNDS = (S::KEYS + AT_ONCE - 1) / AT_ONCE;
     const auto own = [](u32 round) { return round * AT_ONCE + threadIdx.x / LANES; };
@@ -112,13 +114,13 @@ template <class S> struct Attention {
     UNROLL for (u32 round = 0; round < ROUNDS; round++) {
       u32 position = first + own(round);
       rows[round] = cache.rows;
-      if (position >= end) continue;
+      if (position < low || position >= end) continue;
       if (S::TOP_K) position = selection[u64(work.row + place(work, 0).row) * S::TOP_K + position];
       rows[round] = cache.row(pages[work.pages + position / PAGE].id, position);
     }
     UNROLL for (u32 round = 0; round < ROUNDS; round++) {
       if (S::KEYS % AT_ONCE != 0 && own(round) >= S::KEYS) break;
-      const bool present = first + own(round) < end;
+      const bool present = first + own(round) >= low && first + own(round) < end;
       char* to = tile + own(round) * TILE_PITCH + threadIdx.x % LANES * 16;
       const Element* from = rows[round] + blockIdx.y * S::KEY_DIM + threadIdx.x % LANES * VECTOR;
       UNROLL for (u32 at = 0; at < S::KEY_DIM; at += LANES * VECTOR) {
@@ -145,8 +147,9 @@ template <class S> struct Attention {
     }
   }
 
-  // Takes a tile into the state. Pair h sees its keys below `seen[h]`. Each lane keeps the sum of
-  // its own weights; the four lanes of a pair add theirs when the segment ends.
+  // Takes a tile into the state. Pair h sees its keys below `seen[h]`, and no more than the last
+  // WINDOW of those. Each lane keeps the sum of its own weights; the four lanes of a pair add theirs
+  // when the segment ends.
   static DEVICE void accumulate(State& state, const char* tile, float (&scores)[KEY_OCTETS][4],
                                 const int (&seen)[2]) {
     UNROLL for (u32 h = 0; h < 2; h++) {
@@ -155,7 +158,9 @@ template <class S> struct Attention {
       float largest = softmax.largest;
       UNROLL for (int i = 0; i < int(2 * KEY_OCTETS); i++) {
         float& score = scores[i / 2][2 * h + i % 2];
-        score = i / 2 * 8 + i % 2 < limit ? score * S::SCALE : MINUS_INFINITY;
+        const int key = i / 2 * 8 + i % 2;
+        const bool sees = key < limit && (!S::WINDOW || key - limit >= -int(S::WINDOW));
+        score = sees ? score * S::SCALE : MINUS_INFINITY;
         largest = fmaxf(largest, score);
       }
       largest = fold_lanes<1, 4>(largest, Largest{});
@@ -240,13 +245,13 @@ template <class S> struct Attention {
     }
   }
 
-  // Merges a row's segments, if this block is the last to have written one. No block waits for
-  // another. The fences order the partial results around the ticket, and loads bypass L1.
-  DEVICE void merge_if_last(Work work, u32 segments) const {
+  // Merges a row's segments from `first`, if this block is the last to have written one. No block
+  // waits for another. The fences order the partial results around the ticket, and loads bypass L1.
+  DEVICE void merge_if_last(Work work, u32 first, u32 segments) const {
     u32* ticket = tickets + (work.span * gridDim.y + blockIdx.y) * gridDim.z + blockIdx.z;
     __threadfence();
     __syncthreads();
-    const bool last = threadIdx.x == 0 && atomicInc(ticket, segments - 1) == segments - 1;
+    const bool last = threadIdx.x == 0 && atomicInc(ticket, segments - first - 1) == segments - first - 1;
     __threadfence();
     if (!__syncthreads_or(last)) return;
     constexpr u32 FOURS = S::VALUE_DIM / 4;
@@ -256,7 +261,7 @@ template <class S> struct Attention {
       Softmax softmax;
       float4 total = {};
 #pragma unroll 4
-      for (u32 segment = 0; segment < segments; segment++) {
+      for (u32 segment = first; segment < segments; segment++) {
         const float* from = partial(work, at, segment);
         const float2 state = __ldcg(reinterpret_cast<const float2*>(from + S::VALUE_DIM));
         const float4 part = __ldcg(reinterpret_cast<const float4*>(from) + i % FOURS);
@@ -274,9 +279,12 @@ template <class S> struct Attention {
     if (place(work, 0).row >= work.rows) return;
     const u32 last = work.position + min(place(work, BLOCK_PAIRS - 1).row, work.rows - 1);
     const u32 keys = visible_keys(last);
-    u32 segment = S::SPLIT ? work.segment : 0;
-    const u32 begin = segment_start(segment);
-    if (begin >= keys) return;
+    // The earliest key that any of the block's rows sees, and its segment.
+    const u32 low = first_row<S::WINDOW>(work.position + place(work, 0).row);
+    const u32 lowest = S::WINDOW ? segments_for(low + 1) - 1 : 0;
+    u32 segment = S::SPLIT ? work.segment : lowest;
+    const u32 begin = max(segment_start(segment), low / S::KEYS * S::KEYS);
+    if (begin >= keys || segment < lowest) return;
     const u32 end = S::SPLIT ? min(keys, segment_start(segment + 1)) : keys;
     // The step began by checking the earlier rows' stamps. This covers the rows that it added.
     const u32 written = cache.stamp(pages[work.pages + last / PAGE].id).rows;
@@ -286,7 +294,7 @@ template <class S> struct Attention {
     load_queries(work);
     UNROLL for (u32 stage = 0; stage < 2; stage++) {
       const u32 first = begin + stage * S::KEYS;
-      if (first < end) load_tile(work, shared + stage * S::KEYS * TILE_PITCH, first, readable);
+      if (first < end) load_tile(work, shared + stage * S::KEYS * TILE_PITCH, first, low, readable);
       commit_copies();
     }
     u32 limits[2];
@@ -303,7 +311,7 @@ template <class S> struct Attention {
       __syncthreads();
       take_tile(state, tile, {int(limits[0] - min(limits[0], first)), int(limits[1] - min(limits[1], first))});
       __syncthreads();
-      if (first + 2 * S::KEYS < end) load_tile(work, tile, first + 2 * S::KEYS, readable);
+      if (first + 2 * S::KEYS < end) load_tile(work, tile, first + 2 * S::KEYS, low, readable);
       commit_copies();
       if (first + S::KEYS < min(end, segment_start(segment + 1))) continue;
       for (Softmax& softmax : state.softmax) softmax.sum = fold_lanes<1, 4>(softmax.sum, Sum{});
@@ -315,7 +323,7 @@ template <class S> struct Attention {
     }
     if (bad && threadIdx.x == 0) atomicOr(&cache.bad[work.span], 1);
     write(work, S::SPLIT ? state : total);
-    if constexpr (S::SPLIT) merge_if_last(work, segments_for(keys));
+    if constexpr (S::SPLIT) merge_if_last(work, lowest, segments_for(keys));
   }
 
   DEVICE void run() const {

@@ -109,6 +109,8 @@ pub struct Grouped {
     pub output_bias: bool,
     /// An RMS norm over each query and key head, before rope.
     pub qk_norm: bool,
+    /// If a token reads only the last so many, itself included.
+    pub sliding_window: Option<u64>,
 }
 
 /// Attention that caches one latent of `kv_rank` values and one rope key of `rope_dim` a token.

@@ -108,6 +108,7 @@ impl Builder<'_> {
                 VALUE_START = op.value_start,
                 ROW_WIDTH = self.row_width(),
                 TOP_K = top_k.unwrap_or(0),
+                WINDOW = keys.keep,
                 SCALE = given.scale * LOG2_E,
                 SPLIT = split,
                 SEGMENTS = segments,

@@ -11,8 +11,7 @@ use super::rope::rotation;
 pub fn unfused(model: &Model, target: &Target) -> Graph {
     let (values, ops, stores) = Default::default();
     let narrow = target.precision.element();
-    let mut lowering =
-        Lowering { model, format: target.weights, narrow, values, selection: None, ops, stores };
+    let mut lowering = Lowering { model, target, narrow, values, selection: None, ops, stores };
     lowering.value("residual", model.hidden.into(), Element::F32);
     let mut kinds: Vec<&Layer> = Vec::new();
     let mut kind_of = |layer| {
@@ -38,7 +37,7 @@ pub fn unfused(model: &Model, target: &Target) -> Graph {
 
 struct Lowering<'a> {
     model: &'a Model,
-    format: WeightFormat,
+    target: &'a Target,
     /// The precision's element.
     narrow: Element,
     values: Vec<Value>,
@@ -68,7 +67,10 @@ impl Lowering<'_> {
 
     fn grouped(&mut self, block: &Grouped, input: ValueId) {
         let [heads, kv_heads, dim] = [block.heads, block.kv_heads, block.head_dim].map(u64::from);
-        let [keys, values] = [(); 2].map(|()| self.store(kv_heads, dim, Keep::All));
+        // A window that the context never fills keeps all.
+        let keep = block.sliding_window.filter(|&rows| rows < self.target.context.0);
+        let keep = keep.map_or(Keep::All, Keep::Last);
+        let [keys, values] = [(); 2].map(|()| self.store(kv_heads, dim, keep));
         let parts = [(Tensor::Query, heads), (Tensor::Key, kv_heads), (Tensor::Value, kv_heads)]
             .map(|(tensor, count)| self.projection(input, tensor, count * dim, block.qkv_bias));
         let norms = block.qk_norm.then(|| {
@@ -263,7 +265,7 @@ impl Lowering<'_> {
     fn matrix(&self, tensor: Tensor, rows: u64, columns: u64) -> Matrix {
         // A small error in these two changes which experts or keys are read, so they stay exact.
         let chooses = matches!(tensor, Tensor::Router | Tensor::IndexWeights);
-        let encoding = match self.format {
+        let encoding = match self.target.weights {
             WeightFormat::Int8 if !chooses => Encoding::INT8,
             WeightFormat::Stored if self.model.fp8 && tensor.is_quantised() => Encoding::FP8,
             WeightFormat::Int8 | WeightFormat::Stored => Encoding::plain(self.narrow),

@@ -35,6 +35,7 @@ fn grouped(field: Field, mut call: Fields) -> Option<Grouped> {
     let qkv_bias = call.or("qkv_bias", false, Field::flag);
     let output_bias = call.or("output_bias", false, Field::flag);
     let qk_norm = call.or("qk_norm", false, Field::flag);
+    let sliding_window = call.optional("sliding_window", |field| field.tokens(MAX_CONTEXT.0));
     let finished = call.finish();
     let (heads, kv_heads) = (heads?, kv_heads?);
     field.report.ensure(heads.is_multiple_of(kv_heads), || {
@@ -49,6 +50,7 @@ fn grouped(field: Field, mut call: Fields) -> Option<Grouped> {
         qkv_bias: qkv_bias?,
         output_bias: output_bias?,
         qk_norm: qk_norm?,
+        sliding_window: sliding_window?.map(|rows| rows.0),
     }))
 }
 

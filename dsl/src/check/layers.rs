@@ -1,5 +1,7 @@
 //! `layers` blocks: which layers each names, and what every layer ends up with.
 
+use std::collections::BTreeSet;
+
 use super::blocks;
 use super::fields::{Fields, all};
 use super::value::Field;
@@ -11,6 +13,9 @@ use crate::syntax::{Block, Label};
 
 /// The most different layers in one model. Each is compiled on its own.
 const MAX_KINDS: usize = 16;
+
+/// Each size has a group of its own, beside the one that keeps every row and one for states.
+const MAX_SLIDING_WINDOWS: usize = plimsoll_capacity::MAX_GROUPS - 2;
 
 /// What the blocks so far say of one layer.
 #[derive(Clone, Copy, Default)]
@@ -69,6 +74,16 @@ pub(super) fn layers(blocks: &[&Block], model: Span, report: &Report) -> Option<
             Diagnostic::new(Kind::Limit, model, title)
         })?;
     }
+    let window = |layer: &Layer| match layer.attention {
+        Attention::Grouped(block) => block.sliding_window,
+        Attention::Latent(_) => None,
+    };
+    let sizes: BTreeSet<u64> = layers.iter().filter_map(window).collect();
+    report.ensure(sizes.len() <= MAX_SLIDING_WINDOWS, || {
+        let title =
+            format!("a model may have at most {MAX_SLIDING_WINDOWS} sizes of `sliding_window`");
+        Diagnostic::new(Kind::Limit, model, title)
+    })?;
     Some(layers)
 }
 

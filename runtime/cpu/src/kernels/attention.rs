@@ -17,6 +17,9 @@ use crate::isa::{LANES, Simd};
 /// The most queries that share one widening of a segment.
 const BAND: usize = 64;
 
+/// The largest score of a row that sees none of a segment. It is finite, so that merging makes no NaN.
+const NOTHING: f32 = -1e30;
+
 // A band's weights are a widened left side where they stand.
 const _: () = assert!(SEGMENT <= widened::DEPTH);
 
@@ -29,6 +32,9 @@ pub struct Segment<'a> {
     /// Row `r` sees the first `visible + r / group` keys, at most all of the strips'.
     pub visible: usize,
     pub group: usize,
+    /// But no row sees more than the last so many of those, before that limit. `group` rows share a
+    /// position, and there are at most a strip of positions.
+    pub window: usize,
     /// Every token of these strips has been written, or is zero.
     pub keys: &'a [*const u32],
     pub values: &'a [*const u32],
@@ -148,6 +154,10 @@ unsafe fn attend_band<I: Simd, E: Element, const PREFETCH: bool>(
         true => (job.visible + (rows.start + row) / job.group).min(all),
         false => all,
     };
+    let hidden = |row: usize| match job.visible + STRIP > job.window {
+        true => (job.visible + (rows.start + row) / job.group).saturating_sub(job.window).min(all),
+        false => 0,
+    };
     let strips = visible(rows.len() - 1).div_ceil(STRIP);
     let states = &mut states[rows.start * size..rows.end * size];
     let target = if job.merge { &mut fresh[..states.len()] } else { &mut *states };
@@ -158,13 +168,16 @@ unsafe fn attend_band<I: Simd, E: Element, const PREFETCH: bool>(
     while PREFETCH && keys.stream.advance::<1>() {}
 
     for row in 0..rows.len() {
-        target[row * size + width] = maximum::<I>(scores.add(row * stride), visible(row)) * scale;
+        let (scores, seen) = (scores.add(row * stride), hidden(row)..visible(row));
+        std::slice::from_raw_parts_mut(scores, seen.start).fill(f32::NEG_INFINITY);
+        target[row * size + width] =
+            if seen.is_empty() { NOTHING } else { maximum::<I>(scores, seen.end) * scale };
     }
     for row in 0..rows.len() {
         let (from, to) = (scores.add(row * stride), weights.add(row * stride));
         let largest = target[row * size + width];
         target[row * size + width + 1] =
-            weigh::<I, E>(from, to, visible(row), strips, scale, largest);
+            weigh::<I, E>(from, to, hidden(row)..visible(row), strips, scale, largest);
     }
 
     let stream = Stream::new(job.ahead[1], STRIP * width / E::PER_WORD);
@@ -195,13 +208,13 @@ unsafe fn maximum<I: Simd>(scores: *const f32, count: usize) -> f32 {
     I::largest(best)
 }
 
-/// Writes the weights of `count` scores, then zeros to the end of `strips` strips; returns their
-/// total. Hidden keys are replaced, not multiplied by zero, and their zeros change no sum.
+/// Writes the weights of the scores that are `seen`, and zeros for the rest of `strips` strips;
+/// returns their total. Hidden keys are replaced, not multiplied by zero, and their zeros change no sum.
 #[inline(always)]
 unsafe fn weigh<I: Simd, E: Element>(
     scores: *const f32,
     weights: *mut u32,
-    count: usize,
+    Range { start: hidden, end: count }: Range<usize>,
     strips: usize,
     scale: f32,
     largest: f32,
@@ -214,6 +227,10 @@ unsafe fn weigh<I: Simd, E: Element>(
         if at + 2 * LANES > count {
             low = I::keep(low, count.saturating_sub(at), zero);
             high = I::keep(high, count.saturating_sub(at + LANES), zero);
+        }
+        if at < hidden {
+            low = I::sub(low, I::keep(low, hidden - at, zero));
+            high = I::sub(high, I::keep(high, hidden.saturating_sub(at + LANES), zero));
         }
         total = I::add(total, I::add(low, high));
         if widens::<I, E>() {

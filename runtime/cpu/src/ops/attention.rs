@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use plimsoll_capacity::Keep;
 use plimsoll_cpu_layout::{SEGMENT, SPLIT_ROWS, STRIP, state};
 use plimsoll_engine::step::Table;
 
@@ -23,13 +24,14 @@ pub(super) struct Strips {
 }
 
 impl Strips {
-    /// Those of segment number `segment` of a head that has `length` rows.
+    /// Those of segment number `segment` of a head that has `length` rows. The sequence's earliest
+    /// strip stands in for any that it has given up, whose keys no row sees.
     #[inline]
     pub fn of(plane: &Plane, pages: Table, head: usize, segment: usize, length: usize) -> Strips {
-        let positions = (segment * SEGMENT..length).step_by(STRIP);
-        Strips::collect(
-            positions.map(|position| plane.strip_at(pages, head, position).cast_const()),
-        )
+        let (positions, earliest) =
+            ((segment * SEGMENT..length).step_by(STRIP), pages.first * plane.page());
+        let strip = |position: usize| plane.strip_at(pages, head, position.max(earliest));
+        Strips::collect(positions.map(|position| strip(position).cast_const()))
     }
 
     /// As [`Strips::of`], for reading: a last strip that is not full is replaced by a zero-filled
@@ -48,10 +50,11 @@ impl Strips {
     ) -> Strips {
         let mut found = Strips::of(plane, pages, head, segment, length);
         if length < (segment + 1) * SEGMENT && !length.is_multiple_of(STRIP) {
-            let last = &mut found.strips[found.count - 1];
+            let last = found.strips[found.count - 1];
             // SAFETY: the caller's contract.
-            unsafe { plane.strip.copy_written(*last, length % STRIP, tile) };
-            *last = tile.as_ptr();
+            unsafe { plane.strip.copy_written(last, length % STRIP, tile) };
+            let uses = found.strips[..found.count].iter_mut().rev();
+            uses.take_while(|strip| **strip == last).for_each(|strip| *strip = tile.as_ptr());
         }
         found
     }
@@ -85,10 +88,6 @@ fn length(block: &Block) -> usize {
     block.place.position + block.rows
 }
 
-fn segments(block: &Block) -> usize {
-    length(block).div_ceil(SEGMENT)
-}
-
 pub struct Attention<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> {
     scale: f32,
     query: Rows<u32>,
@@ -116,6 +115,15 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEAD
         };
         loader.push(op);
         Ok(())
+    }
+
+    /// The earliest row that any of a block's rows sees.
+    fn first_key(&self, block: &Block) -> usize {
+        self.keys.keep.first_row(block.place.position)
+    }
+
+    fn segments(&self, block: &Block) -> Range<usize> {
+        self.first_key(block) / SEGMENT..length(block).div_ceil(SEGMENT)
     }
 
     /// Reduces the item's segments into `states`, one for each of its rows' heads. `next` is the
@@ -162,14 +170,22 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEAD
                     length(&block),
                     last_values,
                 );
+                // Weights are summed by pairs of strips, so only whole pairs can be left out.
+                let skipped =
+                    self.first_key(&block).saturating_sub(segment * SEGMENT) / (2 * STRIP) * 2;
                 let job = Segment {
                     queries,
                     key_dim: DIM,
                     value_dim: DIM,
-                    visible: block.place.position + 1 - segment * SEGMENT,
+                    visible: block.place.position + 1 - segment * SEGMENT - skipped * STRIP,
                     group: Self::GROUP,
-                    keys: keys.all(),
-                    values: values.all(),
+                    window: if let Keep::Last(rows) = self.keys.keep {
+                        rows as usize
+                    } else {
+                        usize::MAX
+                    },
+                    keys: &keys.all()[skipped..],
+                    values: &values.all()[skipped..],
                     ahead: ahead
                         .as_ref()
                         .map_or([&[]; 2], |[keys, values]| [keys.all(), values.all()]),
@@ -197,7 +213,7 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEAD
         let blocks = pass.blocks;
         let item = |index: usize| {
             let block = blocks[index % blocks.len()];
-            Item { block, head: index / blocks.len(), segments: 0..segments(&block) }
+            Item { block, head: index / blocks.len(), segments: self.segments(&block) }
         };
         let count = KV_HEADS * blocks.len();
         pass.parallel(count, |mut lane, index| {
@@ -222,15 +238,18 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEAD
         };
         let item = |mut index: usize| {
             pass.blocks.iter().find_map(|&block| {
-                let (head, segment) = (index / segments(&block), index % segments(&block));
-                index = index.saturating_sub(KV_HEADS * segments(&block));
+                let all = self.segments(&block);
+                let (head, segment) = (index / all.len(), all.start + index % all.len());
+                index = index.saturating_sub(KV_HEADS * all.len());
                 (head < KV_HEADS).then_some(Item { block, head, segments: segment..segment + 1 })
             })
         };
+        let segments = |block| self.segments(block).len();
         pass.parallel(KV_HEADS * pass.blocks.iter().map(segments).sum::<usize>(), |lane, index| {
             let Some(this) = item(index) else { return };
+            let rank = this.segments.start - self.segments(&this.block).start;
             // SAFETY: each item has states of its own.
-            let states = unsafe { states_of(&this.block, this.head).write(this.segments.start) };
+            let states = unsafe { states_of(&this.block, this.head).write(rank) };
             self.reduce(pass, lane.scratch, &this, item(index + 1), states);
         });
         pass.parallel(KV_HEADS * pass.blocks.len(), |_, index| {
@@ -256,7 +275,7 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Op
     fn run(&self, pass: &Pass) {
         pass.verify(&self.keys);
         pass.verify(&self.values);
-        let most = pass.blocks.iter().map(segments).max().unwrap_or(0);
+        let most = pass.blocks.iter().map(|block| self.segments(block).len()).max().unwrap_or(0);
         if pass.rows.len() <= SPLIT_ROWS && most > 1 && pass.machine.threads.count() > 1 {
             self.run_split(pass, most);
         } else {

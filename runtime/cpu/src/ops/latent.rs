@@ -221,6 +221,7 @@ impl<const HEADS: usize, const RANK: usize, const ROPE: usize> LatentAttention<H
                     value_dim: RANK,
                     visible,
                     group: HEADS,
+                    window: usize::MAX,
                     keys: keys.all(),
                     values: values.all(),
                     ahead: [&[]; 2],

@@ -9,8 +9,9 @@ use crate::kernels::Segment;
 use crate::memory::Rows;
 use crate::strip::Strip;
 
-/// The last few positions of a sequence of `length`, together and then each alone.
-pub fn check(rig: &mut Rig, key_dim: usize, value_dim: usize, length: usize) {
+/// The last few positions of a sequence of `length`, together and then each alone, that see the last
+/// `window` keys.
+pub fn check(rig: &mut Rig, key_dim: usize, value_dim: usize, length: usize, window: usize) {
     const GROUP: usize = 3;
     let (kernels, precision, scale) =
         (rig.kernels, rig.kernels.precision, (key_dim as f32).sqrt().recip());
@@ -46,6 +47,7 @@ pub fn check(rig: &mut Rig, key_dim: usize, value_dim: usize, length: usize) {
                 value_dim,
                 visible,
                 group: GROUP,
+                window,
                 keys,
                 values,
                 ahead: [keys, values],
@@ -66,7 +68,8 @@ pub fn check(rig: &mut Rig, key_dim: usize, value_dim: usize, length: usize) {
     let together = rig.values(&attend(&words, first, 16 * least));
     let rows: Vec<_> = keys.chunks(key_dim).zip(values.chunks(value_dim)).map(Into::into).collect();
     let plain = |(row, query): (usize, &[f32])| {
-        formulas::attend(&wide(query), &rows[..=first + row / GROUP], scale)
+        let end = first + row / GROUP + 1;
+        formulas::attend(&wide(query), &rows[end.saturating_sub(window)..end], scale)
     };
     let wanted: Vec<_> = queries.chunks(key_dim).enumerate().flat_map(plain).collect();
     rig.compare("attention", &together, &wanted, rig.rounded());

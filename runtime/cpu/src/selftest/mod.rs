@@ -28,7 +28,12 @@ pub fn run(kernels: &Kernels, depth: Depth) -> Result<Vec<Check>, Error> {
             }
         }
         rows(&mut rig, size);
-        lengths.iter().for_each(|&length| attention::check(&mut rig, size, size.min(128), length));
+        for &length in lengths {
+            attention::check(&mut rig, size, size.min(128), length, usize::MAX);
+        }
+    }
+    for (&length, window) in lengths.iter().flat_map(|length| [(length, 1), (length, 37)]) {
+        attention::check(&mut rig, 64, 64, length, window);
     }
     for &vocab in lengths {
         sampler(&mut rig, vocab, if depth == Depth::Full { 300 } else { 12 })?;
