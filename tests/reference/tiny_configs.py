@@ -67,6 +67,33 @@ def llama_config(pick: Sizes) -> Json:
     }
 
 
+def mistral_config(pick: Sizes) -> Json:
+    config = gqa_config(pick, "mistral", "MistralForCausalLM")
+    del config["rope_scaling"]
+    return config | {
+        "hidden_size": pick(96, 160),
+        "intermediate_size": pick(160, 224),
+        "num_attention_heads": pick(4, 6),
+        "num_key_value_heads": 2,
+        "head_dim": pick(64, 32),
+        "rms_norm_eps": 1e-5,
+        "sliding_window": pick(37, 1, 64, 130),
+    }
+
+
+def ministral_config(pick: Sizes) -> Json:
+    """Windows beside full layers. No release of this family has GeGLU, but its code allows it."""
+    config = mistral_config(pick)
+    return config | {
+        "architectures": ["MinistralForCausalLM"],
+        "model_type": "ministral",
+        "hidden_act": "gelu_pytorch_tanh",
+        "sliding_window": pick(16, 2, 33, 257),
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_hidden_layers": 4,
+    }
+
+
 def qwen2_config(pick: Sizes) -> Json:
     # Releases name a window and switch it off; this one is short enough to notice.
     config = gqa_config(pick, "qwen2", "Qwen2ForCausalLM")
@@ -214,6 +241,8 @@ def glm_fp8_config(pick: Sizes) -> Json:
 
 FAMILIES: dict[str, Callable[[Sizes], Json]] = {
     "llama": llama_config,
+    "mistral": mistral_config,
+    "ministral": ministral_config,
     "qwen2": qwen2_config,
     "qwen2_yarn": qwen2_yarn_config,
     "qwen3": qwen3_config,

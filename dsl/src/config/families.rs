@@ -6,6 +6,17 @@ use super::said::Reading;
 use crate::diagnostic::{alternatives, clipped};
 use crate::model::{Attention, Ffn, Model, Pairing, Routing};
 
+/// What a family's code makes of `sliding_window`.
+#[derive(Clone, Copy)]
+pub(crate) enum Window {
+    /// It has none, so the key is refused.
+    Never,
+    /// Nothing, until `use_sliding_window` turns it on.
+    Switched,
+    /// It covers every layer that `layer_types` does not call full. This is the size without the key.
+    Always(Option<u64>),
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Family {
     model_type: &'static str,
@@ -19,8 +30,7 @@ pub(crate) struct Family {
     /// Whether queries, keys and values, and not the output, have biases though no key says so.
     pub has_qkv_bias: bool,
     pub has_qk_norm: bool,
-    /// Whether `sliding_window` means nothing until `use_sliding_window` turns it on.
-    pub has_window_switch: bool,
+    pub window: Window,
     pub indexer_pairing: Option<Pairing>,
     pub routing: Routing,
     /// Whether a layer has no experts.
@@ -36,18 +46,28 @@ const LLAMA: Family = Family {
     kv_heads_are_heads: true,
     has_qkv_bias: false,
     has_qk_norm: false,
-    has_window_switch: false,
+    window: Window::Never,
     indexer_pairing: None,
     routing: Routing::Softmax,
     is_dense: |_, _| Ok(true),
 };
 
-const QWEN: Family = Family { kv_heads_are_heads: false, has_window_switch: true, ..LLAMA };
+const MISTRAL: Family = Family {
+    model_type: "mistral",
+    class: "MistralForCausalLM",
+    kv_heads_are_heads: false,
+    window: Window::Always(Some(4_096)),
+    ..LLAMA
+};
+
+const QWEN: Family = Family { kv_heads_are_heads: false, window: Window::Switched, ..LLAMA };
 
 const LATENT_EPSILON: f64 = 1e-5;
 
 const FAMILIES: &[Family] = &[
     LLAMA,
+    MISTRAL,
+    Family { model_type: "ministral", class: "MinistralForCausalLM", ..MISTRAL },
     Family { model_type: "qwen2", class: "Qwen2ForCausalLM", has_qkv_bias: true, ..QWEN },
     Family {
         model_type: "qwen3",
@@ -111,8 +131,12 @@ impl Family {
             match layer.attention {
                 Attention::Latent(_) => family.epsilon = LATENT_EPSILON,
                 Attention::Grouped(block) => {
-                    family.has_window_switch |=
-                        block.qk_norm || block.qkv_bias && !block.output_bias;
+                    let is_qwen = block.qk_norm || block.qkv_bias && !block.output_bias;
+                    family.window = match family.window {
+                        _ if block.sliding_window.is_some() => Window::Always(None),
+                        Window::Never if is_qwen => Window::Switched,
+                        so_far => so_far,
+                    };
                 }
             }
             if let Ffn::Experts(block) = layer.ffn {

@@ -33,6 +33,11 @@ impl Config {
         key.split('.').try_fold(&self.0, Value::get).filter(|value| !value.is_null())
     }
 
+    /// Whether the key is there, as `null`. To most settings that is the same as its absence.
+    pub fn is_null(&self, key: &str) -> bool {
+        self.0.get(key).is_some_and(Value::is_null)
+    }
+
     /// Every spelling that is present must convert, and to one value. `kind` says what converts.
     pub fn read<V: Term>(
         &self,

@@ -4,7 +4,7 @@ use plimsoll_capacity::Tokens;
 use serde_json::json;
 
 use super::block::Block;
-use super::families::Family;
+use super::families::{Family, Window};
 use super::file::{Config, count};
 use super::said::{Reading, Said};
 use crate::model::*;
@@ -142,7 +142,7 @@ impl Reader<'_> {
         let output_bias = bias.value() == Ok(true) && !family.has_qkv_bias;
         let qkv_bias = if family.has_qkv_bias { bias.always(true) } else { bias };
         let pairing = self.pairing("rope_interleave rope_interleaved").or(Pairing::Halves);
-        let window = if family.has_window_switch { "" } else { "sliding_window" };
+        let refused = if matches!(family.window, Window::Never) { "sliding_window" } else { "" };
         Block::<Grouped>::new("gqa")
             .set("heads", heads, |it| it.heads)
             .set("kv_heads", kv_heads, |it| it.kv_heads)
@@ -154,8 +154,27 @@ impl Reader<'_> {
             .unless("false")
             .set("qk_norm", Said::by_family(family.has_qk_norm), |it| it.qk_norm)
             .unless("false")
-            .holds("reach", self.of_layer("layer_types"), |_| "full_attention".into())
-            .only("sliding window", config, window, &[])
+            .set("sliding_window", self.sliding_window(), |it| it.sliding_window)
+            .unless("none")
+            .holds("reach", self.of_layer("layer_types"), |it| {
+                if it.sliding_window.is_some() { "sliding_attention" } else { "full_attention" }.into()
+            })
+            .only("sliding window", config, refused, &[])
+    }
+
+    fn sliding_window(&self) -> Said<Option<u64>> {
+        const KEY: &str = "sliding_window";
+        let config = self.config;
+        let is_full = self.of_layer("layer_types").stated() == Ok(Some("full_attention".into()));
+        match self.family.window {
+            Window::Never | Window::Switched => Said::because("model_type", "a family without one", None),
+            Window::Always(_) if is_full => Said::by_family(None),
+            Window::Always(_) if config.is_null(KEY) => Said::because(KEY, "null", None),
+            Window::Always(usual) => {
+                let rows = |value: &_| count(value).filter(|&rows| rows > 0).map(|rows| Some(rows.into()));
+                config.read(KEY, "a positive whole number", rows).or(Some(usual))
+            }
+        }
     }
 
     fn latent(&self) -> Block<Latent> {

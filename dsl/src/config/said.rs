@@ -42,6 +42,7 @@ terms! {
     &'static str: |word| word;
     Vec<u32>: |list| format!("{list:?}");
     Tokens: |tokens| format!("{} tokens", tokens.0);
+    Option<u64>: |rows| rows.map_or("none".into(), |rows| Tokens(rows).text());
     Activation: |activation| activation.block();
     Pairing: |pairing| match pairing {
         Pairing::Halves => "halves",
@@ -111,6 +112,12 @@ impl<V: Term> Said<V> {
     /// A setting that has no key: only the tensors can contradict a spec.
     pub fn by_family(value: V) -> Said<V> {
         Said::new(Vec::new(), Ok(None)).always(value)
+    }
+
+    /// A value that the file gives in some other way than by one key's own.
+    pub(super) fn because(key: &str, written: &str, value: V) -> Said<V> {
+        let source = Source::Key { key: key.into(), written: written.into() };
+        Said::new(vec![key.into()], Ok(Some((value, source))))
     }
 
     /// What transformers assumes where the key is absent.
