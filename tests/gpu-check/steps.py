@@ -13,7 +13,7 @@ from shapes import SHAPES
 
 LLAMA = Fixture("llama")
 # One of each kind of attention and feed-forward block.
-KINDS = [LLAMA, Fixture("qwen3_moe"), Fixture("glm_fp8")]
+KINDS = [LLAMA, Fixture("ministral"), Fixture("qwen3_moe"), Fixture("glm_fp8")]
 SANITIZERS = ["memcheck", "racecheck", "synccheck", "initcheck"]
 SMOLLM2 = "smollm2-135m"
 

@@ -1,7 +1,8 @@
 use std::path::Path;
 
+use plimsoll_capacity::Tokens;
 use plimsoll_checkpoint::Weights;
-use plimsoll_dsl::plan::Plan;
+use plimsoll_dsl::plan::{Plan, Target};
 use plimsoll_ir::plain::Evaluator;
 use plimsoll_ir::*;
 use plimsoll_selftest::Tensors;
@@ -123,4 +124,14 @@ fn what_cannot_be_folded_into_a_matmul_stays_an_op_of_its_own() {
     let names: Vec<_> = folded.blocks[0].ops[2..].iter().map(|op| op.uses().name).collect();
     assert_eq!(names, ["matmul", "norm", "matmul", "matmul", "gate", "residual matmul"]);
     assert_alike(&folded, &plain, "llama");
+}
+
+#[test]
+fn a_window_is_a_group_of_its_own_unless_the_context_never_fills_it() {
+    let plan = plans().into_iter().find(|plan| plan.name == "ministral").unwrap();
+    let groups = |context| {
+        let target = Target { context: Tokens(context), ..plan.workers[0].target.clone() };
+        fused(&plan.model, &target).groups()
+    };
+    assert_eq!([groups(16), groups(17)], [vec![Keep::All], vec![Keep::All, Keep::Last(16)]]);
 }

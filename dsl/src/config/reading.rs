@@ -157,7 +157,8 @@ impl Reader<'_> {
             .set("sliding_window", self.sliding_window(), |it| it.sliding_window)
             .unless("none")
             .holds("reach", self.of_layer("layer_types"), |it| {
-                if it.sliding_window.is_some() { "sliding_attention" } else { "full_attention" }.into()
+                if it.sliding_window.is_some() { "sliding_attention" } else { "full_attention" }
+                    .into()
             })
             .only("sliding window", config, refused, &[])
     }
@@ -167,11 +168,14 @@ impl Reader<'_> {
         let config = self.config;
         let is_full = self.of_layer("layer_types").stated() == Ok(Some("full_attention".into()));
         match self.family.window {
-            Window::Never | Window::Switched => Said::because("model_type", "a family without one", None),
+            Window::Never | Window::Switched => {
+                Said::because("model_type", "a family without one", None)
+            }
             Window::Always(_) if is_full => Said::by_family(None),
             Window::Always(_) if config.is_null(KEY) => Said::because(KEY, "null", None),
             Window::Always(usual) => {
-                let rows = |value: &_| count(value).filter(|&rows| rows > 0).map(|rows| Some(rows.into()));
+                let rows =
+                    |value: &_| count(value).filter(|&rows| rows > 0).map(|rows| Some(rows.into()));
                 config.read(KEY, "a positive whole number", rows).or(Some(usual))
             }
         }

@@ -5,8 +5,17 @@ use serde_json::{Value, json};
 use super::import::{imported, model};
 use super::*;
 
-const FAMILIES: [&str; 7] =
-    ["llama", "qwen2", "qwen2_yarn", "qwen3", "qwen3_moe", "glm_moe_dsa", "glm_fp8"];
+const FAMILIES: [&str; 9] = [
+    "llama",
+    "mistral",
+    "ministral",
+    "qwen2",
+    "qwen2_yarn",
+    "qwen3",
+    "qwen3_moe",
+    "glm_moe_dsa",
+    "glm_fp8",
+];
 
 fn spec_of(family: &str) -> String {
     imported(&format!("{family}/config.json"), |_| ()).unwrap()
@@ -80,6 +89,18 @@ fn a_difference_names_the_key_and_both_values() {
             "llama",
             json!({ "mlp_layer_types": ["dense", "sparse", "dense"] }),
             "has swiglu, but config.json has mlp_layer_types[1] = \"sparse\"",
+        ),
+        (
+            "mistral",
+            json!({ "sliding_window": 38 }),
+            "has 37 tokens, but config.json has sliding_w",
+        ),
+        ("mistral", json!({ "sliding_window": null }), "but config.json has sliding_window = null"),
+        ("mistral", json!({ "sliding_window": 0 }), "is 0, but must be a positive whole number"),
+        (
+            "mistral",
+            json!({ "hidden_act": "gelu_new" }),
+            "has swiglu, but config.json has hidden_a",
         ),
         ("glm_fp8", json!({ "quantization_config": null }), "has fp8, but config.json has no qu"),
     ];

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::import::{ImportError, import, name_from};
-use crate::model::{Ffn, Keys};
+use crate::model::{Attention, Ffn, Keys, Layer};
 
 /// The spec of model `m`, from a file under `tests/reference` after `edit`.
 pub(super) fn imported(path: &str, edit: impl FnOnce(&mut Value)) -> Result<String, ImportError> {
@@ -74,6 +74,7 @@ fn a_setting_that_changes_the_mathematics_is_refused_by_name() {
         ("llama", "model_type", json!("gemma2"), "`gemma2`"),
         ("llama", "architectures", json!(["LlamaForSequenceClassification"]), "Classification"),
         ("llama", "hidden_act", json!("gelu"), "`hidden_act` is \"gelu\""),
+        ("qwen3_moe", "hidden_act", json!("gelu_new"), "`hidden_act` is \"gelu_new\""),
         ("llama", "mlp_bias", json!(true), "`mlp_bias`"),
         ("llama", "sliding_window", json!(4096), "`sliding_window`"),
         ("llama", "partial_rotary_factor", json!(0.5), "`partial_rotary_factor`"),
@@ -102,6 +103,24 @@ fn a_setting_that_changes_the_mathematics_is_refused_by_name() {
             imported(&format!("{family}/config.json"), |config| config[key] = value).unwrap_err();
         assert!(error.to_string().contains(words), "{key}: {error}");
     }
+}
+
+#[test]
+fn a_window_covers_the_layers_that_transformers_gives_it() {
+    let windows = |family: &str, change: fn(&mut Value)| {
+        let layers = model(imported(&format!("{family}/config.json"), change).unwrap()).layers;
+        let window = |layer: &Layer| match layer.attention {
+            Attention::Grouped(block) => block.sliding_window.unwrap_or(0),
+            Attention::Latent(_) => panic!("{family} is grouped"),
+        };
+        layers.iter().map(window).collect::<Vec<_>>()
+    };
+    assert_eq!(windows("mistral", |_| ()), [37; 3]);
+    assert_eq!(windows("mistral", |config| config["sliding_window"] = Value::Null), [0; 3]);
+    let absent = |config: &mut Value| _ = config.as_object_mut().unwrap().remove("sliding_window");
+    assert_eq!(windows("mistral", absent), [4_096; 3]);
+    assert_eq!(windows("ministral", |_| ()), [16, 0, 16, 0]);
+    assert_eq!(windows("qwen2", |_| ()), [0; 3]);
 }
 
 #[test]

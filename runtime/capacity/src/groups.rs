@@ -5,15 +5,14 @@
 
 use core::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 use crate::*;
 
 /// The most groups in a model.
 pub const MAX_GROUPS: usize = 4;
 
 /// What a store keeps of a sequence.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Keep {
     /// A row for every token.
     All,

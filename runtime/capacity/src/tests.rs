@@ -74,3 +74,26 @@ fn a_proof_lists_its_devices_in_order() {
     assert!(THREE.devices().iter().map(|budget| budget.weights.0).eq([1, 2, 3]));
     assert_eq!((THREE.pool(), THREE.managed(), THREE.allocated()), (Pages(2), Pages(4), Pages(5)));
 }
+
+#[test]
+fn the_most_pages_of_a_window_are_what_its_worst_position_needs() {
+    for (rows, ahead) in [1, 2, 15, 16, 17, 37].into_iter().flat_map(|it| [(it, 1), (it, 17)]) {
+        let keep = Keep::Last(rows);
+        let held = |at: usize| (at + ahead).div_ceil(16) - keep.first_row(at) / 16;
+        let most = keep.most_pages(Tokens(783), Tokens(ahead as u64), PAGE);
+        assert_eq!((0..=783 - ahead).map(held).max(), Some(most.0 as usize), "{rows} {ahead}");
+    }
+}
+
+#[test]
+fn a_bounded_pool_holds_a_batch_within_kv_pool_and_never_less_than_the_rules_need() {
+    let pool = |promise: Promise, batch| {
+        let group = Group::new(Keep::Last(128), &promise, Tokens(64), batch, &[Bytes(1)]);
+        assert_eq!((group.most, group.violation(&promise)), (Pages(17), None));
+        group.pool.0
+    };
+    let roomy = promise(4_096, 1 << 20);
+    assert_eq!([pool(roomy, 100), pool(promise(4_096, 4_096), 100)], [100 * 9 + 8, 256]);
+    assert_eq!(pool(Promise { headroom: 3, ..roomy }, 1), 3 * 17);
+    assert_eq!(pool(Promise { share: Share(700), ..roomy }, 1), 243);
+}

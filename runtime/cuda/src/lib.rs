@@ -6,6 +6,7 @@
 
 mod backend;
 mod device;
+#[allow(clippy::wildcard_enum_match_arm, reason = "the enums are the driver's")]
 mod driver;
 mod encode;
 mod error;

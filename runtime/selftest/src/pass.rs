@@ -15,10 +15,6 @@ use crate::invariance::in_pieces;
 /// More than a page.
 const ROWS: usize = 19;
 
-/// The weights that the evaluator takes those rows through in about a minute. A larger model has
-/// each distinct layer taken alone.
-const MOST_WEIGHTS: u64 = 4_000_000_000;
-
 /// The typical difference over the typical value. Each rounding that falls the other way on the two
 /// sides is carried through every later layer. SmolLM2-135M ends at 7e-6 in f32, 0.01 in bf16 and 0.09
 /// with inputs of 8 bits; a wrong tensor or op costs about 1.
@@ -42,12 +38,12 @@ fn weights_read(graph: &Graph) -> u64 {
     layers.sum::<u64>() + graph.head.rows * graph.head.columns
 }
 
-pub fn run(bench: &mut Bench) -> Result<Vec<Check>, Fault> {
+pub fn run(bench: &mut Bench, most_weights: u64) -> Result<Vec<Check>, Fault> {
     let (graph, tolerance) = (bench.graph, tolerance(bench.graph));
     let positions = [0..ROWS.min(bench.planner.info.limits.rows).min(bench.planner.context())];
     let held = bench.planner.hold(bench.backend, &positions, true)?;
     let step = bench.planner.step(&held, &positions);
-    let (all, is_whole) = (0..step.tokens.len(), weights_read(graph) <= MOST_WEIGHTS);
+    let (all, is_whole) = (0..step.tokens.len(), weights_read(graph) <= most_weights);
 
     let mut rows = bench.evaluator(0).embed(&step.tokens).map_err(Fault)?;
     bench.probe()?.begin(Site::Embed, &step)?;

@@ -3,6 +3,8 @@
 fn main() -> std::process::ExitCode {
     plimsoll_fixtures::main(&plimsoll_fixtures::deployments!("../fixtures/specs/gpu.plim":
         "llama" "llama_f32" "llama_tight" "llama_split"
+        "mistral" "mistral_f32"
+        "ministral" "ministral_f32" "ministral_tight" "ministral_split"
         "qwen2" "qwen2_f32"
         "qwen2_yarn" "qwen2_yarn_f32"
         "qwen3" "qwen3_f32"

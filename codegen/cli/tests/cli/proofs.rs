@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use plimsoll_capacity::Group;
 use plimsoll_dsl::Diagnostics;
 use plimsoll_dsl::plan::{Plan, Worker};
 use proptest::prelude::*;
@@ -14,15 +15,21 @@ use super::*;
 
 const CASES: usize = 300;
 
-/// About 3 GB of weights, and 64 KiB of KV a token.
-const MODEL: &str = "plimsoll 1
-model m {
-  vocab = 32_001 hidden = 2_048 positions = 40_001 tokens norm = rms(1e-5) head = tied
-  layers 0..16 {
-    attention = gqa(heads = 16, kv_heads = 8, head_dim = 128, rope = rope(10_000))
-    ffn = swiglu(13_824)
-  }
-}";
+/// About 3 GB of weights, and 64 KiB of KV a token. Each model has a window in its first so many layers.
+fn models() -> String {
+    let gqa = "attention = gqa(heads = 16, kv_heads = 8, head_dim = 128, rope = rope(10_000)";
+    let model = |count| {
+        let windows = format!("layers 0..{count} {{ {gqa}, sliding_window = 783 tokens) }}");
+        format!(
+            "model m{count} {{
+               vocab = 32_001 hidden = 2_048 positions = 40_001 tokens norm = rms(1e-5) head = tied
+               layers 0..16 {{ {gqa}) ffn = swiglu(13_824) }} {}
+             }}",
+            if count > 0 { &windows } else { "" }
+        )
+    };
+    [0, 9, 16].map(model).join("\n")
+}
 
 /// A deployment's values by block and key; its own are under the empty block.
 #[derive(Clone, Debug, Default)]
@@ -34,7 +41,7 @@ impl Values {
     }
 
     fn examine(&self) -> (Vec<Plan>, Option<Diagnostics>) {
-        let mut text = format!("{MODEL}\ndeployment d {{ model = m\n");
+        let mut text = format!("plimsoll 1\n{}\ndeployment d {{\n", models());
         for (block, values) in &self.0 {
             let entries: String =
                 values.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
@@ -63,9 +70,16 @@ fn deployments() -> impl Strategy<Value = Values> {
     let window = (context, select(&[16u64, 64, 256][..]), 1..4u64);
     let share = select(&["100%", "100%", "50%", "33.33%", "33.34%", "7%"][..]);
     let worker = (0..6u8, 1..5u64, 0..3u64, 2_000..9_000u32, 1..4u32);
-    (window, share, any::<bool>(), prop::collection::vec(worker, 1..3)).prop_map(
-        |((context, page, headroom), share, on_gpus, workers)| {
+    (
+        select(&["m0", "m0", "m9", "m16"][..]),
+        window,
+        share,
+        any::<bool>(),
+        prop::collection::vec(worker, 1..3),
+    )
+        .prop_map(|(model, (context, page, headroom), share, on_gpus, workers)| {
             let mut values = Values::default();
+            values.set("", "model", model);
             values.set("", "context", format!("{context} tokens"));
             values.set("", "page", format!("{page} tokens"));
             values.set("", "headroom", format!("{headroom} windows"));
@@ -92,8 +106,7 @@ fn deployments() -> impl Strategy<Value = Values> {
                 }
             }
             values
-        },
-    )
+        })
 }
 
 fn sample() -> Vec<Values> {
@@ -102,7 +115,7 @@ fn sample() -> Vec<Values> {
 }
 
 /// A worker's proof, as the compiler states it.
-fn proof(Worker { promise, stages, .. }: &Worker) -> String {
+fn proof(Worker { promise, stages, groups, target, .. }: &Worker) -> String {
     let devices = stages.iter().map(|stage| {
         let budget = stage.budget;
         let sizes =
@@ -113,7 +126,14 @@ fn proof(Worker { promise, stages, .. }: &Worker) -> String {
     let (context, positions, share) = (promise.context.0, promise.positions.0, promise.share.0);
     let window = format!("Window<{context}, {positions}, {}, {share}>", promise.headroom);
     let pool = format!("Pool<{}, {}>", promise.pool.0, promise.page.0);
-    format!("const _: Capacity = Fits::<{window}, {pool}, {devices}>::PROOF;")
+    let (chunk, batch) = (target.chunk, target.batch);
+    let further = groups[1..].iter().map(|Group { keep, page_bytes, .. }| {
+        format!("let it = Group::new(Keep::{keep:?}, it.promise(), {chunk:?}, {batch}, &{page_bytes:?}).prove(it);")
+    });
+    let further: String = further.collect();
+    format!(
+        "const _: Capacity = {{ let it = Fits::<{window}, {pool}, {devices}>::PROOF; {further} it }};"
+    )
 }
 
 /// The indices of the lines that rustc refuses.

@@ -1,5 +1,7 @@
 //! Checks of the kernels that stamp, scrub and move pages.
 
+#![allow(clippy::single_range_in_vec_init, reason = "a step of one sequence has one range of rows")]
+
 use plimsoll_engine::backend::{Backend, Fault, Fill, TransferError};
 use plimsoll_engine::faults::check_stamps;
 use plimsoll_engine::probe::{Probe, Site};

@@ -1,7 +1,8 @@
 //! Every kernel against the evaluator: for the small checkpoints, real models and awkward shapes.
 
 use plimsoll_capacity::{Capacity, Tokens};
-use plimsoll_codegen::graph::unfused;
+use plimsoll_checkpoint::Weights;
+use plimsoll_codegen::graph::{fused, unfused};
 use plimsoll_dsl::model::{Attention, Ffn, Keys, Model, Pairing};
 use plimsoll_dsl::plan::{Precision, Target};
 use plimsoll_engine::backend::Depth;
@@ -11,7 +12,9 @@ use crate::support::*;
 #[test]
 fn the_small_checkpoints_kernels_match_the_evaluator() {
     isolated(&[], || {
-        for name in ["llama", "qwen2_yarn", "qwen3", "qwen3_moe", "glm_moe_dsa", "glm_fp8"] {
+        for name in
+            ["llama", "ministral", "qwen2_yarn", "qwen3", "qwen3_moe", "glm_moe_dsa", "glm_fp8"]
+        {
             for precision in [Precision::Bf16, Precision::F32] {
                 let capacity = small::<Roomy>();
                 passes_selftest(
@@ -79,16 +82,34 @@ fn glm_5_3s_kernels_match_the_evaluator() {
     });
 }
 
+#[test]
+fn a_model_too_large_to_evaluate_whole_has_each_distinct_layer_taken_alone() {
+    isolated(&[], || {
+        let (model, capacity) = (family("glm_moe_dsa"), small::<Roomy>());
+        let graph = fused(&model, &target(&capacity, Precision::Bf16));
+        let (backend, weights) = (&mut *load(&model, capacity), Weights::random(1));
+        let checks =
+            plimsoll_selftest::run_within(backend, &graph, &weights, Depth::Full, 1).unwrap();
+        let count = |words| checks.iter().filter(|check| check.kernel.contains(words)).count();
+        assert_eq!([count(" alone "), count("whole pass")], [graph.blocks.len(), 0]);
+        assert!(
+            graph.blocks.len() < graph.layers.len() && checks.iter().all(|check| check.passed())
+        );
+    });
+}
+
 /// Shapes that no checkpoint here has, a layer of each.
 fn awkward_model() -> Model {
     let mut model = Model { vocab: 8_783, hidden: 160, ..family("qwen3_moe") };
     let layer = model.layers[0];
     let Attention::Grouped(grouped) = layer.attention else { panic!("qwen3 is grouped") };
     model.layers.clear();
-    for (heads, kv_heads, head_dim) in [(2, 2, 256), (17, 1, 96)] {
+    for (heads, kv_heads, head_dim, window) in
+        [(2, 2, 256, None), (17, 1, 96, None), (3, 1, 32, Some(1)), (1, 1, 64, Some(301))]
+    {
         let mut grouped = plimsoll_dsl::model::Grouped { heads, kv_heads, head_dim, ..grouped };
         (grouped.qkv_bias, grouped.output_bias, grouped.qk_norm) = (true, true, head_dim == 256);
-        grouped.rope.pairing = Pairing::Neighbours;
+        (grouped.rope.pairing, grouped.sliding_window) = (Pairing::Neighbours, window);
         model
             .layers
             .push(plimsoll_dsl::model::Layer { attention: Attention::Grouped(grouped), ..layer });

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use plimsoll_capacity::{Capacity, Device, Devices, Fits, Pool, Tokens, Window};
+use plimsoll_capacity::{Bytes, Capacity, Device, Devices, Fits, Group, Pool, Tokens, Window};
 use plimsoll_checkpoint::Weights;
 use plimsoll_codegen::cuda::compile;
 use plimsoll_codegen::graph::fused;
@@ -56,6 +56,12 @@ pub fn target(capacity: &Capacity, precision: Precision) -> Target {
 }
 
 pub fn load_for(graph: &Graph, target: &Target, capacity: Capacity) -> Box<dyn Backend> {
+    let further = graph.groups().into_iter().skip(1);
+    let capacity = further.fold(capacity, |capacity, keep| {
+        let roomy = vec![Bytes(1 << 30); capacity.devices().len()];
+        Group::new(keep, capacity.promise(), target.chunk, target.batch.into(), &roomy)
+            .prove(capacity)
+    });
     let compiled = compile(graph, target).unwrap_or_else(|error| panic!("{error}"));
     let cubins: Vec<&[u8]> = compiled.cubins.iter().map(Vec::as_slice).collect();
     let program = serde_json::to_string(&compiled.program).unwrap();

@@ -103,10 +103,10 @@ fn too_little_free_memory_is_refused_with_the_numbers() {
 }
 
 #[test]
-fn a_kernel_that_disagrees_with_its_twin_is_never_served() {
+fn a_kernel_that_disagrees_with_the_evaluator_is_never_served() {
     for kernel in ["matmul_residual_stream8", "matmul_logits_stream32", "sample"] {
         let error = refusal(Fixture::gpu("llama").env("GPU_SIM_SKIP", kernel));
-        assert!(error.contains(kernel) && error.contains("plain twin"), "{error}");
+        assert!(error.contains(kernel) && error.contains("plain evaluator"), "{error}");
     }
 }
 
@@ -117,7 +117,8 @@ fn the_selftest_command_ends_with_the_kernels_that_failed() {
     let log = String::from_utf8(output.stderr).unwrap();
     let last = log.lines().last().unwrap();
     assert_eq!(output.status.code(), Some(1));
-    assert!(last.starts_with("error: the self-test failed: matmul_residual_stream8"), "{log}");
+    let first = "error: the self-test failed: layer 0's residual matmul by matmul_residual_stream8";
+    assert!(last.starts_with(first), "{log}");
     assert!(!last.contains("sample"), "{log}");
 }
 

@@ -57,9 +57,9 @@ pub fn scoring_reproduces(client: &Client, answers: &[Value]) {
 fn neither_neighbours_nor_threads_nor_prefill_change_a_bit() {
     let sets = instruction_sets();
     // Between them, these reach every kernel.
-    let kinds = ["llama", "llama_f32", "llama_int8", "glm_fp8"];
+    let kinds = ["llama", "llama_f32", "llama_int8", "ministral", "glm_fp8"];
     let everywhere = sets.iter().flat_map(|&isa| kinds.map(|name| (name, isa)));
-    let others = ["qwen3", "qwen3_moe", "glm_moe_dsa"].map(|name| (name, sets[0]));
+    let others = ["mistral_f32", "qwen3", "qwen3_moe", "glm_moe_dsa"].map(|name| (name, sets[0]));
     for (name, isa) in everywhere.chain(others) {
         let fixture = Fixture::cpu(name).env("PLIMSOLL_CPU_ISA", isa);
         let solo = alone(&fixture.serve(&[]).client);

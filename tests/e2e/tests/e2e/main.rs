@@ -20,10 +20,12 @@ mod operator;
 mod parity;
 mod released;
 mod room;
+mod selftest;
 mod soak;
 mod split;
 mod start_up;
 mod tenants;
+mod windows;
 
 /// Says that something was not tested, which under CI is a failure.
 fn skipped(reason: &str) {

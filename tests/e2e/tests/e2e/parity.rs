@@ -3,8 +3,17 @@
 use crate::harness::{Fixture, tests_path};
 
 /// The small checkpoints.
-pub const FAMILIES: [&str; 7] =
-    ["llama", "qwen2", "qwen2_yarn", "qwen3", "qwen3_moe", "glm_moe_dsa", "glm_fp8"];
+pub const FAMILIES: [&str; 9] = [
+    "llama",
+    "mistral",
+    "ministral",
+    "qwen2",
+    "qwen2_yarn",
+    "qwen3",
+    "qwen3_moe",
+    "glm_moe_dsa",
+    "glm_fp8",
+];
 
 /// Runs `parity.py` on the deployment `name` and on its f32 form.
 pub fn agrees_at_both_precisions(fixture: impl Fn(&str) -> Fixture, name: &str) {

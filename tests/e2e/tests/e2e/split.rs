@@ -138,17 +138,27 @@ fn kill(server: &mut Server) {
     server.child.wait().unwrap();
 }
 
+fn crosses_bit_for_bit(fixture: Fixture) {
+    let site = Site::new(fixture);
+    let (prefill, decode) =
+        (site.worker("prefill", &[]), site.worker("decode", &["--max-recompute-tokens", "0"]));
+    let (body, expected) = prefilled(&prefill, 1);
+    assert_eq!(choices(site.relay(address(&prefill), &decode.client, &body, None)), expected);
+    reaches(&decode, "plimsoll_imported_tokens", 782.0);
+    reaches(&prefill, "plimsoll_kv_pages_used", 0.0);
+}
+
 #[test]
 fn every_family_of_kv_crosses_bit_for_bit() {
-    for deployment in ["llama_split", "glm_moe_dsa_split"] {
-        let site = Site::new(Fixture::cpu(deployment));
-        let (prefill, decode) =
-            (site.worker("prefill", &[]), site.worker("decode", &["--max-recompute-tokens", "0"]));
-        let (body, expected) = prefilled(&prefill, 1);
-        assert_eq!(choices(site.relay(address(&prefill), &decode.client, &body, None)), expected);
-        reaches(&decode, "plimsoll_imported_tokens", 782.0);
-        reaches(&prefill, "plimsoll_kv_pages_used", 0.0);
+    for deployment in ["llama_split", "ministral_split", "glm_moe_dsa_split"] {
+        crosses_bit_for_bit(Fixture::cpu(deployment));
     }
+}
+
+#[cfg(feature = "gpu")]
+#[test]
+fn windows_and_full_layers_cross_from_one_gpu_to_a_pipeline() {
+    crosses_bit_for_bit(Fixture::gpu("ministral_split").env("GPU_SIM_DEVICES", "2"));
 }
 
 #[test]
