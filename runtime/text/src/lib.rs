@@ -24,9 +24,10 @@ pub use chat::{Chat, Message, PastCall, Role, Tool};
 pub use detokenize::Detokenizer;
 pub use error::{LoadError, TextError};
 pub use files::{Defaults, FILES};
-pub use grammar::{Calls, Compiler, Grammar, Lexicon, Shape, Source};
+pub use grammar::{Calls, Compiler, Grammar, Language, Lexicon, Shape, Source};
 pub use reply::{Delta, ReplyParser, Thinking, ToolCall, ToolFormat};
 pub use stop::{StopScanner, Stops};
+pub use template::EFFORTS;
 pub use tokenizer::Tokenizer;
 
 use files::Files;
@@ -93,6 +94,24 @@ impl Text {
         let template = self.template.as_ref().ok_or(TextError::NoTemplate)?;
         let rendered = template.render(chat, &self.redactor)?;
         self.tokenizer.encode_pieces(seal::pieces(&rendered, self.tokenizer.controls()), window)
+    }
+
+    /// [`Text::encode_chat`], but it stops inside the last message, so that a reply continues that.
+    pub fn encode_open_chat(&self, chat: &Chat, window: usize) -> Result<Vec<u32>, TextError> {
+        let template = self.template.as_ref().ok_or(TextError::NoTemplate)?;
+        let rendered = template.render_open(chat, &self.redactor)?;
+        self.tokenizer.encode_pieces(seal::pieces(&rendered, self.tokenizer.controls()), window)
+    }
+
+    /// The tokens that end the reasoning which a prompt has opened.
+    pub fn end_of_reasoning(&self) -> Result<Vec<u32>, TextError> {
+        self.tokenizer.encode(reply::END_THINK, usize::MAX)
+    }
+
+    /// The template's own word for a level of `reasoning_effort`, or for the nearest that it knows.
+    /// `None` if it knows none.
+    pub fn reasoning_effort<'a>(&self, asked: &'a str) -> Option<&'a str> {
+        self.template.as_ref()?.effort(asked)
     }
 
     /// How this model writes tool calls.

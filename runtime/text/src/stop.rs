@@ -42,7 +42,12 @@ impl Stops {
 
     /// A scanner for one reply.
     pub fn scanner(&self) -> StopScanner {
-        StopScanner { stops: self.clone(), matched: vec![0; self.0.len()], held: String::new() }
+        StopScanner {
+            stops: self.clone(),
+            matched: vec![0; self.0.len()],
+            held: String::new(),
+            found: None,
+        }
     }
 }
 
@@ -51,6 +56,7 @@ pub struct StopScanner {
     stops: Stops,
     matched: Vec<usize>,
     held: String,
+    found: Option<String>,
 }
 
 impl StopScanner {
@@ -68,7 +74,9 @@ impl StopScanner {
                 }
             }
             if found > 0 {
-                out.push_str(&self.held[..start + offset + 1 - found]);
+                let end = start + offset + 1;
+                out.push_str(&self.held[..end - found]);
+                self.found = Some(self.held[end - found..end].into());
                 self.held.clear();
                 return true;
             }
@@ -77,6 +85,11 @@ impl StopScanner {
         out.push_str(&self.held[..safe]);
         self.held.drain(..safe);
         false
+    }
+
+    /// The stop string that has ended the text, if one has.
+    pub fn found(&self) -> Option<&str> {
+        self.found.as_deref()
     }
 
     /// Appends what was held back, as the reply has ended without a stop.
@@ -104,6 +117,8 @@ mod tests {
             let (mut scanner, mut text) = (Stops::new(&stops).scanner(), String::new());
             let stopped = pieces.iter().any(|piece| scanner.push(piece, &mut text));
             scanner.finish(&mut text);
+            let found = scanner.found().map(|stop| whole[text.len()..].starts_with(stop));
+            assert_eq!(found, stopped.then_some(true));
             assert_eq!(
                 (stopped, &*text),
                 (first.is_some(), &whole[..first.unwrap_or(whole.len())])

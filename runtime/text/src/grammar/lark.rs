@@ -1,34 +1,38 @@
-//! Writes a reply's shape in llguidance's dialect of Lark. Whatever came from the request enters
-//! as serialised JSON, so it cannot add rules.
+//! Writes a reply's shape in llguidance's dialect of Lark. A schema or a name enters as
+//! serialised JSON, so it cannot add rules. A client's own Lark can, to its own reply's grammar.
 
 use serde_json::{Value, json};
 
-use super::{Calls, Shape, Source};
+use super::{Calls, Language, Shape, Source, arguments};
 use crate::reply::{CALL, END_CALL, END_THINK, THINK};
-use crate::{Thinking, Tokenizer, Tool, ToolFormat};
+use crate::{Thinking, Tokenizer, ToolFormat};
 
 /// Enough to indent deep JSON, and too little for a model to get lost in.
 const JSON_SPACE: &str = r"\x20|\n[\x20\t]{0,40}";
 
 pub(super) fn source(
     shape: &Shape,
+    language: Option<&Language>,
     format: ToolFormat,
     tokenizer: &Tokenizer,
 ) -> Result<Source, String> {
     let mut lark = Lark { rules: Vec::new(), schemas: Vec::new(), tokenizer };
+    // First, so that errors in it have the client's own line numbers.
+    let own = language.map(|language| lark.language(language)).transpose()?;
     let mut replies = Vec::new();
     if let Some(calls) = &shape.calls {
-        let prose_first = !calls.required && shape.answer.is_none();
+        let prose_first = !calls.required && shape.answer.is_none() && own.is_none();
         replies.push(lark.calls(calls, format, prose_first, shape.answer.is_some())?);
     }
     if !shape.calls.is_some_and(|calls| calls.required) {
-        replies.push(match shape.answer {
-            Some(answer) => {
+        replies.push(match (own, shape.answer) {
+            (Some(rule), _) => rule,
+            (None, Some(answer)) => {
                 lark.schemas.push(answer.to_string());
                 lark.json("answer", answer.clone(), false)?
             }
-            None if format == ToolFormat::Llama => r"/\s*([^{\s](?s:.*))?/".into(),
-            None => lark.without("PROSE", CALL),
+            _ if format == ToolFormat::Llama => r"/\s*([^{\s](?s:.*))?/".into(),
+            _ => lark.without("PROSE", CALL),
         });
     }
     let reasoning = match shape.thinking {
@@ -56,6 +60,11 @@ impl Lark<'_> {
         name.into()
     }
 
+    fn language(&mut self, language: &Language) -> Result<String, String> {
+        self.schemas.push(language.as_schema());
+        Ok(self.rule("answer", format!("%lark {{ {}\n}}", language.lark()?)))
+    }
+
     /// GLM's own argument format cannot carry a schema, so it is given Qwen's, which its parser
     /// reads too.
     fn calls(
@@ -69,7 +78,7 @@ impl Lark<'_> {
         let mut functions = Vec::new();
         for (index, tool) in calls.tools.iter().enumerate() {
             let enforced = calls.required || tool.is_strict();
-            let schema = if enforced { arguments(tool) } else { json!({"type": "object"}) };
+            let schema = if enforced { arguments::schema(tool) } else { json!({"type": "object"}) };
             self.schemas.extend(enforced.then(|| schema.to_string()));
             let name = format!("arguments_{index}");
             functions.push(if format == ToolFormat::Llama && beside_json {
@@ -133,19 +142,9 @@ impl Lark<'_> {
     }
 }
 
-fn literal(text: &str) -> String {
-    Value::from(text).to_string()
-}
-
-/// A tool's arguments are an object, and an empty one if it has no parameters.
-fn arguments(tool: &Tool) -> Value {
-    match tool.parameters().clone() {
-        Value::Object(mut schema) if !schema.is_empty() => {
-            schema.entry("type").or_insert("object".into());
-            schema.into()
-        }
-        _ => json!({"type": "object", "additionalProperties": false}),
-    }
+/// Lark's strings are JSON's, except that they cannot hold a bare DEL.
+pub(super) fn literal(text: &str) -> String {
+    Value::from(text).to_string().replace('\x7f', r"\u007f")
 }
 
 /// The schema of a call. The arguments get an `$id`, so that their references still start from them.

@@ -4,6 +4,9 @@
 //! not: llguidance looks at its limits only between steps, and one step can take any time, memory
 //! and stack. So both need only a [`Lexicon`], and a server runs them where it can stop them.
 
+mod arguments;
+mod gbnf;
+mod language;
 mod lark;
 mod limits;
 mod pattern;
@@ -20,6 +23,7 @@ use serde_json::Value;
 
 use crate::vocabulary::Kind;
 use crate::{Text, Thinking, Tool};
+pub use language::Language;
 use limits::reason;
 
 /// What a reply must look like. Reasoning before it stays free.
@@ -51,7 +55,7 @@ pub struct Source {
 
 impl Source {
     pub(crate) fn new(text: &Text, shape: &Shape) -> Result<Source, String> {
-        lark::source(shape, text.tool_format(), &text.tokenizer)
+        lark::source(shape, None, text.tool_format(), &text.tokenizer)
     }
 }
 

@@ -1,10 +1,15 @@
-//! The one cost of a regular expression that comes before llguidance counts anything: a class that
-//! ignores case is folded character by character, which takes 15 ms for `\p{Any}`.
+//! What must be known of a regular expression before llguidance sees it.
+//!
+//! One cost comes before it counts anything: a class that ignores case is folded character by
+//! character, which takes 15 ms for `\p{Any}`.
 
 use std::convert::Infallible;
 
+use llguidance::regex_to_lark;
 use regex_syntax::ast::parse::Parser;
 use regex_syntax::ast::{Ast, ClassSetItem, Flag, Flags, Visitor, visit};
+use regex_syntax::hir::Look;
+use regex_syntax::hir::literal::Extractor;
 
 /// All of Unicode.
 pub(super) const WIDEST: u64 = char::MAX as u64 + 1;
@@ -14,6 +19,16 @@ pub(super) fn folded(pattern: &str) -> u64 {
     let Ok(ast) = Parser::new().parse(pattern) else { return 0 };
     let Ok(folded) = visit(&ast, Count::default());
     folded
+}
+
+/// Every text in which the pattern is found, if those are few.
+pub(super) fn matches(pattern: &str) -> Option<Vec<String>> {
+    let hir = regex_syntax::parse(&regex_to_lark(pattern, "dw")).ok()?;
+    let (before, after) = (hir.properties().look_set_prefix(), hir.properties().look_set_suffix());
+    let texts = Extractor::new().limit_class(500).limit_total(500).extract(&hir);
+    let is_whole = before.contains(Look::Start) && after.contains(Look::End) && texts.is_exact();
+    let texts = texts.literals().filter(|_| is_whole)?.iter();
+    texts.map(|text| String::from_utf8(text.as_bytes().into()).ok()).collect()
 }
 
 #[derive(Default)]

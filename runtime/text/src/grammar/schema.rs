@@ -40,7 +40,22 @@ pub(super) fn check(schemas: &[Value]) -> Result<(), String> {
             "it is over the limit of {MAX_FOLDED} Unicode classes that ignore case"
         ));
     }
+    if schemas.iter().any(|schema| any(schema, &has_dead_end)) {
+        return Err("its `patternProperties` match only names in `properties`, so no property \
+                    could follow a comma: move those schemas into `properties`"
+            .into());
+    }
     Ok(())
+}
+
+/// llguidance allows a comma for the sake of a pattern, even if no name is left for it to match.
+fn has_dead_end(node: &Value) -> bool {
+    let Some(patterns) = node["patternProperties"].as_object() else { return false };
+    let mut usable = patterns.iter().filter(|(_, schema)| **schema != false).peekable();
+    let is_listed = |name: &String| node["properties"].get(name).is_some();
+    node["additionalProperties"] == false
+        && usable.peek().is_some()
+        && usable.all(|(it, _)| pattern::matches(it).is_some_and(|all| all.iter().all(is_listed)))
 }
 
 fn folded(node: &Value) -> u64 {

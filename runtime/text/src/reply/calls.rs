@@ -24,6 +24,12 @@ pub(super) fn json(body: &str) -> Option<ToolCall> {
     (is_object && !call.name.is_empty()).then_some(ToolCall { name: call.name, arguments })
 }
 
+/// The name in a call that has got as far as the opening brace of its arguments.
+pub(super) fn json_head(head: &str) -> Option<String> {
+    let call = json(&format!("{head} }}}}"))?;
+    (call.arguments == "{ }").then_some(call.name)
+}
+
 /// `NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>…`, where strings are bare and other
 /// values are JSON.
 pub(super) fn tagged(body: &str, tools: &[Tool]) -> Option<ToolCall> {
@@ -47,7 +53,7 @@ pub(super) fn tagged(body: &str, tools: &[Tool]) -> Option<ToolCall> {
 }
 
 /// `42` is a string only where the schema allows a string and no number.
-fn typed(value: &str, schema: &Value) -> String {
+pub(super) fn typed(value: &str, schema: &Value) -> String {
     let literal = json_text(value).filter(|text| {
         let kinds: &[&str] = match text.as_bytes()[0] {
             b'"' => &[],
@@ -60,6 +66,12 @@ fn typed(value: &str, schema: &Value) -> String {
         !allows(schema, "string") || kinds.iter().any(|kind| allows(schema, kind))
     });
     literal.map_or_else(|| Value::from(value).to_string(), str::to_owned)
+}
+
+/// Whether [`typed`] makes a string of every value.
+pub(super) fn is_only_text(schema: &Value) -> bool {
+    let others = ["object", "array", "null", "boolean", "number", "integer"];
+    allows(schema, "string") && !others.iter().any(|kind| allows(schema, kind))
 }
 
 fn allows(schema: &Value, kind: &str) -> bool {

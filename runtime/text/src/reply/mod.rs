@@ -2,6 +2,7 @@
 //!
 //! The parsers take one character at a time, so the result cannot depend on how a reply is cut.
 
+mod arguments;
 mod calls;
 mod reasoning;
 mod seeker;
@@ -75,13 +76,19 @@ impl Thinking {
             _ => Thinking::Maybe,
         }
     }
+
+    /// For the reply of a reasoning model that continues this text of its own.
+    pub fn within(begun: &str) -> Thinking {
+        let is_open = begun.trim_start().starts_with(THINK) && !begun.contains(END_THINK);
+        if is_open { Thinking::Yes } else { Thinking::No }
+    }
 }
 
-/// A complete call.
+/// A call, or its beginning.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ToolCall {
     pub name: String,
-    /// A JSON object.
+    /// A JSON object, unless the model spoilt it or the reply ended first.
     pub arguments: String,
 }
 
@@ -90,17 +97,31 @@ pub struct ToolCall {
 pub struct Delta {
     pub reasoning: String,
     pub content: String,
+    /// More of the arguments of the last call that an earlier delta began.
+    pub continued: String,
     pub calls: Vec<ToolCall>,
 }
 
 impl Delta {
     pub fn is_empty(&self) -> bool {
-        self.reasoning.is_empty() && self.content.is_empty() && self.calls.is_empty()
+        self.size() == 0
+    }
+
+    /// The bytes of all its text.
+    pub fn size(&self) -> usize {
+        let calls: usize = self.calls.iter().map(|it| it.name.len() + it.arguments.len()).sum();
+        self.reasoning.len() + self.content.len() + self.continued.len() + calls
+    }
+
+    /// Where the latest call's arguments go on.
+    fn arguments(&mut self) -> &mut String {
+        self.calls.last_mut().map_or(&mut self.continued, |call| &mut call.arguments)
     }
 }
 
 /// The parser of one reply. Only markers, and the white space around them, are ever dropped: what
-/// looks like a call and is not one stays content.
+/// looks like a call and is not one stays content. But once a call has named a tool and opened its
+/// arguments, those are passed on as they come, and it is a call however they end.
 #[derive(Clone)]
 pub struct ReplyParser {
     reasoning: ReasoningParser,
@@ -128,6 +149,11 @@ impl ReplyParser {
         text.chars()
             .for_each(|next| self.reasoning.push(next, &mut out.reasoning, &mut self.answer));
         self.pass_on(out);
+    }
+
+    /// Whether the reply is inside its reasoning.
+    pub fn is_reasoning(&self) -> bool {
+        matches!(self.reasoning, ReasoningParser::BeforeReasoning | ReasoningParser::Reasoning(_))
     }
 
     /// Whether further text would be ignored.

@@ -26,6 +26,7 @@ fn parse<'a>(mut parser: ReplyParser, pieces: impl IntoIterator<Item = &'a str>)
         }
         whole.reasoning += &delta.reasoning;
         whole.content += &delta.content;
+        *whole.arguments() += &delta.continued;
         whole.calls.extend(delta.calls);
     }
     whole
@@ -38,6 +39,7 @@ fn expect(parser: ReplyParser, reply: &str, reasoning: &str, content: &str, call
         reasoning: reasoning.into(),
         content: content.into(),
         calls: calls.iter().map(call).collect(),
+        ..Delta::default()
     };
     assert_eq!(parse(parser.clone(), reply.split_inclusive(|_| true)), expected, "{reply}");
     let cuts: Vec<usize> = (0..=reply.len()).filter(|&at| reply.is_char_boundary(at)).collect();
@@ -116,11 +118,47 @@ fn what_is_not_a_call_stays_content() {
     for (format, reply) in [
         (Qwen, "a <tool_call>{broken}</tool_call> b <tool_"),
         (Qwen, r#"<tool_call>{"name": "f", "arguments": [1]}</tool_call>"#),
-        (Qwen, r#"<tool_call>{"name": "f", "arguments": {"s": "cut"#),
-        (Glm, "<tool_call>f<arg_key>s</arg_key><arg_value>a</arg_value>"),
+        (Qwen, r#"<tool_call>{"name": "unknown", "arguments": {"s": "cut"#),
+        (Qwen, r#"<tool_call>{"name": "f", "other": {"s": "cut"#),
+        (Glm, "<tool_call>unknown<arg_key>s</arg_key><arg_value>a</arg_value>"),
         (Glm, "<tool_call>two words</tool_call>\n"),
     ] {
         expect(parser(Thinking::No, format, true), reply, "", reply, &[]);
+    }
+}
+
+#[test]
+fn arguments_are_passed_on_before_their_call_ends() {
+    for (format, begun, so_far) in [
+        (Qwen, r#"<tool_call>{"name": "f", "arguments": {"s": "a"#, r#"{"s": "a"#),
+        (Llama, r#"{"name": "f", "parameters": {"n": [1"#, r#"{"n": [1"#),
+        (Glm, "<tool_call>f<arg_key>s</arg_key><arg_value><\"</arg_", r#"{"s": "<\""#),
+    ] {
+        let mut delta = Delta::default();
+        parser(Thinking::No, format, true).push(begun, &mut delta);
+        assert_eq!(delta.calls, [ToolCall { name: "f".into(), arguments: so_far.into() }]);
+    }
+}
+
+#[test]
+fn a_call_that_has_begun_stays_one_and_loses_nothing_around_it() {
+    let head = r#"<tool_call>{"name": "f", "arguments": {"n": 1"#;
+    let pair = "<tool_call>f<arg_key>s</arg_key><arg_value>a<";
+    for (format, reply, content, arguments) in [
+        (Qwen, head.into(), "", r#"{"n": 1"#),
+        (Qwen, format!("{head}</tool_call>b"), "b", r#"{"n": 1"#),
+        (Qwen, format!("{head}}}\n</tool_call>"), "", r#"{"n": 1}"#),
+        (Qwen, format!("{head}}}}} So <b>"), "So <b>", r#"{"n": 1}"#),
+        (Glm, pair.into(), "", r#"{"s": "a<"#),
+        (Glm, format!("{pair}/arg_value> oops"), "oops", r#"{"s": "a""#),
+        (
+            Glm,
+            format!("{pair}</arg_value><arg_key>n</arg_key><arg_value>2</arg_value></tool_call>"),
+            "",
+            r#"{"s": "a<", "n": 2}"#,
+        ),
+    ] {
+        expect(parser(Thinking::No, format, true), &reply, "", content, &[arguments]);
     }
 }
 
@@ -136,6 +174,8 @@ fn any_reply_parses_the_same_however_it_is_cut_and_loses_no_text() {
         VALUE,
         END_VALUE,
         r#"{"name": "f"}"#,
+        r#"<tool_call>{"name": "f", "arguments": {"#,
+        "<tool_call>f<arg_key>s</arg_key><arg_value>",
         "{",
         "}",
         "\"",

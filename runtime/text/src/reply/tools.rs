@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use super::arguments::{Arguments, Nesting};
 use super::seeker::Seeker;
-use super::{CALL, Delta, END_CALL, END_VALUE, ToolCall, ToolFormat, VALUE, calls};
+use super::{CALL, Delta, END_CALL, END_VALUE, KEY, ToolCall, ToolFormat, VALUE, calls};
 use crate::Tool;
 
 #[derive(Clone)]
@@ -26,6 +27,8 @@ enum State {
         opening: String,
         body: Body,
     },
+    /// In a call to the tool with this index, whose beginning has been passed on.
+    Begun(usize, Arguments),
     Content,
     Over,
 }
@@ -60,13 +63,22 @@ impl ToolParser {
                 self.state = State::Content;
             }
             State::Call { body, .. } => {
-                body.push(next);
+                let opens_arguments = body.push(next);
                 let ended = match self.format {
-                    ToolFormat::Llama => body.depth == 0,
-                    _ => !body.quoted && body.text.ends_with(END_CALL),
+                    ToolFormat::Llama => body.nesting.depth == 0,
+                    _ => !body.nesting.quoted && body.text.ends_with(END_CALL),
                 };
                 if ended {
                     self.close(out);
+                } else if opens_arguments && let Some(begun) = self.begin(out) {
+                    self.state = begun;
+                }
+            }
+            State::Begun(tool, arguments) => {
+                let properties = &self.tools[*tool].parameters()["properties"];
+                if let Some(rest) = arguments.push(next, properties, out) {
+                    self.called();
+                    rest.chars().for_each(|next| self.push(next, out));
                 }
             }
         }
@@ -75,6 +87,7 @@ impl ToolParser {
     pub fn finish(&mut self, out: &mut Delta) {
         match &mut self.state {
             State::Call { .. } => self.close(out),
+            State::Begun(_, arguments) => arguments.finish(out),
             State::Seeking(seeker) if !(self.has_called && seeker.holds_only_space()) => {
                 seeker.flush(&mut out.content);
             }
@@ -82,6 +95,29 @@ impl ToolParser {
             _ => {}
         }
         self.state = State::Over;
+    }
+
+    /// Passes on the beginning of a call, if it names a tool. Any other waits for its end.
+    fn begin(&self, out: &mut Delta) -> Option<State> {
+        let State::Call { body, .. } = &self.state else { return None };
+        let (name, arguments) = match (body.is_json?, self.format) {
+            (true, format) => {
+                let arguments = Arguments::json(body.nesting, format != ToolFormat::Llama);
+                (calls::json_head(&body.text)?, arguments)
+            }
+            (false, ToolFormat::Glm) => {
+                (body.text.strip_suffix(KEY)?.trim().to_owned(), Arguments::tagged())
+            }
+            (false, _) => return None,
+        };
+        let tool = self.tools.iter().position(|tool| tool.name == name)?;
+        out.calls.push(ToolCall { name, arguments: "{".into() });
+        Some(State::Begun(tool, arguments))
+    }
+
+    fn called(&mut self) {
+        self.has_called = true;
+        self.state = if self.parallel { State::outside(self.format) } else { State::Over };
     }
 
     fn close(&mut self, out: &mut Delta) {
@@ -92,10 +128,7 @@ impl ToolParser {
         match self.read(&body) {
             Some(call) => {
                 out.calls.push(call);
-                self.has_called = true;
-                if !self.parallel {
-                    self.state = State::Over;
-                }
+                self.called();
             }
             None => {
                 out.content.extend([opening, body.text]);
@@ -134,29 +167,25 @@ struct Body {
     text: String,
     /// Unknown until the first character that is not white space.
     is_json: Option<bool>,
-    quoted: bool,
-    escaped: bool,
-    /// Open braces.
-    depth: usize,
+    nesting: Nesting,
+    has_opened: bool,
 }
 
 impl Body {
-    fn push(&mut self, next: char) {
+    /// True for the one character with which the arguments may open.
+    fn push(&mut self, next: char) -> bool {
         self.text.push(next);
         if !next.is_whitespace() {
             self.is_json.get_or_insert(next == '{');
         }
-        if self.is_json != Some(true) {
-            self.quoted ^= self.text.ends_with(if self.quoted { END_VALUE } else { VALUE });
-            return;
-        }
-        match next {
-            _ if self.escaped => self.escaped = false,
-            '\\' if self.quoted => self.escaped = true,
-            '"' => self.quoted = !self.quoted,
-            '{' if !self.quoted => self.depth += 1,
-            '}' if !self.quoted => self.depth = self.depth.saturating_sub(1),
-            _ => {}
-        }
+        let opens = if self.is_json == Some(true) {
+            self.nesting.push(next);
+            self.nesting.depth == 2
+        } else {
+            let quoted = &mut self.nesting.quoted;
+            *quoted ^= self.text.ends_with(if *quoted { END_VALUE } else { VALUE });
+            self.text.ends_with(KEY)
+        };
+        opens && !std::mem::replace(&mut self.has_opened, true)
     }
 }

@@ -5,7 +5,7 @@ use serde_json::Value as Json;
 
 use crate::files::SPECIAL_NAMES;
 use crate::redact::Redactor;
-use crate::{Chat, Message, PastCall, Role, TextError, seal};
+use crate::{Chat, Message, PastCall, Role, TextError, Tool, seal};
 
 const OWN_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
@@ -22,19 +22,19 @@ impl<'a> Context<'a> {
         Context { redactor, knows_developer, values: 0, bytes: 0 }
     }
 
-    /// `rewritten` stands in for the chat's messages and tools.
+    /// `messages` and `tools` stand in for the chat's own.
     pub fn variables(
         &mut self,
         chat: &Chat,
-        rewritten: Option<Vec<Message>>,
+        messages: &[Message],
+        tools: &[Tool],
     ) -> Result<Value, TextError> {
         let mut reserved = OWN_VARIABLES.into_iter().chain(SPECIAL_NAMES);
         if let Some(name) = reserved.find(|name| chat.variables.contains_key(*name)) {
             return Err(TextError::ReservedVariable(name));
         }
-        let messages = rewritten.as_ref().unwrap_or(&chat.messages);
-        let tools: Option<Value> = (rewritten.is_none() && !chat.tools.is_empty())
-            .then(|| chat.tools.iter().map(|tool| self.json(&tool.definition)).collect());
+        let tools: Option<Value> = (!tools.is_empty())
+            .then(|| tools.iter().map(|tool| self.json(&tool.definition)).collect());
         let mut variables = vec![
             ("messages", messages.iter().map(|message| self.message(message)).collect()),
             ("tools", Value::from(tools)),

@@ -1,7 +1,9 @@
 //! Chat templates, rendered as transformers renders them.
 
 mod context;
+mod effort;
 mod json;
+mod single_calls;
 mod time;
 mod tool_prompt;
 
@@ -11,10 +13,14 @@ use regex::Regex;
 
 use crate::redact::Redactor;
 use crate::seal::{self, Controls};
-use crate::{Chat, Message, Role, TextError, Tokenizer, ToolFormat};
+use crate::{Chat, Message, PastCall, Role, TextError, Tokenizer, ToolFormat};
 use context::Context;
+pub use effort::EFFORTS;
 
 const NAME: &str = "chat_template";
+
+/// Marks where the last message ends. The space shows whether the template trims it.
+const OPEN_END: &str = "\u{fdd4} ";
 
 /// One unit of fuel pays for an instruction or 64 bytes. Real templates use under a tenth of this.
 const BASE_FUEL: u64 = 1_000_000;
@@ -29,6 +35,8 @@ pub(crate) struct Template {
     pub source: String,
     knows_developer: bool,
     takes_system: bool,
+    takes_parallel_calls: bool,
+    efforts: [bool; EFFORTS.len()],
 }
 
 impl Template {
@@ -46,12 +54,17 @@ impl Template {
         environment.add_template_owned(NAME, sealed).map_err(|error| error.to_string())?;
         let mut template = Template {
             takes_system: true,
+            takes_parallel_calls: true,
+            efforts: Default::default(),
             environment,
             tools: ToolFormat::of_template(source),
             source: source.into(),
-            knows_developer: ["'developer'", "\"developer\""].iter().any(|x| source.contains(x)),
+            knows_developer: false,
         };
+        template.knows_developer = template.quotes("developer");
         template.takes_system = template.try_out(&[Role::System, Role::User]).is_some();
+        template.takes_parallel_calls = template.renders_two_calls();
+        template.efforts = template.find_efforts();
         template.check_seals(controls)?;
         Ok(template)
     }
@@ -59,6 +72,13 @@ impl Template {
     fn try_out(&self, roles: &[Role]) -> Option<String> {
         let messages = roles.iter().map(|&role| Message::new(role, "Hi")).collect();
         self.render(&Chat { messages, ..Chat::default() }, &Redactor::default()).ok()
+    }
+
+    fn renders_two_calls(&self) -> bool {
+        let call = PastCall { id: None, name: "f".into(), arguments: serde_json::json!({}) };
+        let mut chat = Chat::user("Hi");
+        chat.messages.push(Message { calls: vec![call; 2], ..Message::new(Role::Assistant, "") });
+        self.render(&chat, &Redactor::default()).is_ok()
     }
 
     /// A marker that the template assembles would silently be encoded as text. Say so at start-up.
@@ -78,15 +98,30 @@ impl Template {
     pub fn render(&self, chat: &Chat, redactor: &Redactor) -> Result<String, TextError> {
         let mut context = Context::new(redactor, self.knows_developer);
         let variables = match self.tools {
-            None if tool_prompt::is_needed(chat) => context
-                .variables(chat, Some(tool_prompt::messages(chat, redactor, self.takes_system))),
-            _ => context.variables(chat, None),
+            None if tool_prompt::is_needed(chat) => {
+                let messages = tool_prompt::messages(chat, redactor, self.takes_system);
+                context.variables(chat, &messages, &[])
+            }
+            _ if self.takes_parallel_calls => context.variables(chat, &chat.messages, &chat.tools),
+            _ => context.variables(chat, &single_calls::messages(&chat.messages), &chat.tools),
         }?;
         let mut environment = self.environment.clone();
         let fuel = BASE_FUEL + FUEL_PER_VALUE * context.values + FUEL_PER_BYTE * context.bytes;
         environment.set_fuel(Some(fuel));
         let rendered = environment.get_template(NAME).and_then(|it| it.render(variables));
         rendered.map_err(|error| TextError::Template(seal::unescape(&error.to_string()).into()))
+    }
+
+    /// The prompt up to the end of the last message's text, as transformers cuts it.
+    pub fn render_open(&self, chat: &Chat, redactor: &Redactor) -> Result<String, TextError> {
+        let mut chat = Chat { omit_generation_prompt: true, ..chat.clone() };
+        chat.messages.last_mut().into_iter().for_each(|last| last.content.push_str(OPEN_END));
+        let mut rendered = self.render(&chat, redactor)?;
+        let dropped = || TextError::Template("it leaves out the message to be continued".into());
+        let end = rendered.rfind(OPEN_END.trim_end()).ok_or_else(dropped)?;
+        let trims = !rendered[end..].starts_with(OPEN_END);
+        rendered.truncate(if trims { rendered[..end].trim_end().len() } else { end });
+        Ok(rendered)
     }
 }
 

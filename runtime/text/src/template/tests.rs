@@ -216,3 +216,50 @@ fn the_template_and_the_prompts_end_decide_how_a_reply_is_read() {
         );
     }
 }
+
+#[test]
+fn an_open_chat_ends_inside_its_last_message_as_the_template_writes_that() {
+    let mut chat = Chat::user("a\u{fdd4} ");
+    chat.messages.push(Message::new(Role::Assistant, "It is "));
+    let open = |template: &str| {
+        let text = Checkpoint::byte_level().load_with(template);
+        text.encode_open_chat(&chat, WINDOW).map(|ids| text.tokenizer.decode(&ids))
+    };
+    assert!(open(PLAIN).unwrap().ends_with("<|im_end|>\n<|im_start|>assistant\nIt is "));
+    assert!(open(&PLAIN.replace("m.content", "m.content | trim")).unwrap().ends_with("\nIt is"));
+    assert!(open("nothing").unwrap_err().to_string().contains("leaves out"));
+}
+
+#[test]
+fn an_effort_becomes_the_nearest_that_the_template_knows() {
+    let levels = |template| {
+        let text = Checkpoint::byte_level().load_with(template);
+        let asked = crate::EFFORTS.into_iter().chain(["deep", "hihg"]);
+        asked.map(|it| text.reasoning_effort(it).unwrap_or("-")).collect::<Vec<_>>().join(" ")
+    };
+    let falls_back = "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}";
+    assert_eq!(levels(falls_back), "low low low high high max max - -");
+    let refuses =
+        "{{ {'none': 0, 'medium': 1, 'deep': 2}[reasoning_effort | default('none')] + 0 }}";
+    assert_eq!(levels(refuses), "none medium medium medium medium medium medium deep -");
+    assert_eq!(levels("{{ reasoning_effort }}"), "none minimal low medium high xhigh max - -");
+    assert_eq!(levels("{# 'low' #}"), "- - - - - - - - -");
+}
+
+#[test]
+fn parallel_calls_go_one_by_one_to_a_template_that_takes_no_more() {
+    let template = "{# tools <tool_call> #}{% for m in messages %}{{ m.content }}\
+        {% if m.tool_calls and m.tool_calls | length > 1 %}{{ raise_exception('one') }}{% endif %}\
+        {% for call in m.tool_calls %}{{ call.function.name }}{% endfor %};{% endfor %}";
+    let call =
+        |name: &str| PastCall { id: Some(name.into()), name: name.into(), arguments: json!({}) };
+    let result = |id: &str| Message {
+        call_id: Some(id.into()),
+        ..Message::new(Role::Tool, id.to_uppercase())
+    };
+    let calls =
+        Message { calls: ["f", "g", "h"].map(call).into(), ..Message::new(Role::Assistant, "so ") };
+    let chat =
+        Chat { messages: vec![calls, result("h"), result("x"), result("f")], ..Chat::default() };
+    assert_eq!(rendered(&Checkpoint::byte_level().load_with(template), &chat), "so f;F;g;h;H;X;");
+}

@@ -1,3 +1,5 @@
+mod languages;
+
 use serde_json::{Value, json};
 
 use crate::fixtures::{Checkpoint, PLAIN, WINDOW, tool};
@@ -16,7 +18,10 @@ fn allowed(grammar: &mut Grammar) -> Vec<u32> {
 
 /// Whether the masks allow this reply, and then its end.
 fn permits(text: &Text, shape: &Shape, reply: &str) -> bool {
-    let mut grammar = text.grammar(shape, VOCAB).unwrap();
+    follows(text, text.grammar(shape, VOCAB).unwrap(), reply)
+}
+
+fn follows(text: &Text, mut grammar: Grammar, reply: &str) -> bool {
     let mut follows = |id| allowed(&mut grammar).contains(&id) && grammar.accept(id).is_ok();
     text.encode_bare(reply, WINDOW).unwrap().into_iter().all(&mut follows)
         && allowed(&mut grammar).contains(&text.defaults.eos[0])
@@ -160,6 +165,31 @@ fn a_control_token_cannot_appear_inside_a_json_string() {
     assert!(!permits(&text, &shape, "\"<think>\"") && !permits(&text, &shape, "\"<|im_start|>\""));
 }
 
+#[test]
+fn a_forced_call_invents_no_argument_and_passes_over_a_pattern_that_looks_ahead() {
+    let text = Checkpoint::byte_level().load();
+    let properties = json!({"to": {"type": "string", "pattern": "^(?!a)"}});
+    for (parameters, takes_others) in [
+        (json!({"properties": properties}), false),
+        (json!({"properties": properties, "additionalProperties": true}), true),
+        (json!({"type": "object"}), true),
+    ] {
+        let tools = [tool("f", parameters)];
+        let calls = Some(Calls { tools: &tools, required: true, parallel: false });
+        let permits = |key| {
+            let call = format!(r#"{{"name": "f", "arguments": {{"{key}": "a"}}}}"#);
+            let reply = format!("<tool_call>\n{call}\n</tool_call>");
+            permits(&text, &Shape { calls, ..Shape::default() }, &reply)
+        };
+        assert_eq!((permits("to"), permits("cc")), (true, takes_others));
+    }
+}
+
+fn closed_with_pattern(pattern: &str) -> Value {
+    let properties = json!({"a": {}, "b1": {}, "b2": {}});
+    json!({"properties": properties, "patternProperties": {pattern: {}}, "additionalProperties": false})
+}
+
 /// A schema of `count` definitions, each made from a reference to the next.
 fn chain(count: usize, link: impl Fn(Value) -> Value) -> Value {
     let to = |n: usize| json!({"$ref": format!("#/$defs/d%20{n}")});
@@ -177,6 +207,8 @@ fn recursion_large_bounds_and_the_longest_allowed_chain_compile() {
         json!({"type": "string", "pattern": "(?i)^".to_owned() + &"[a-z]".repeat(99)}),
         json!({"type": "array", "maxItems": 1_000_000_000}),
         json!({"type": "string", "minLength": 1_000_000_000}),
+        closed_with_pattern("^(a|b[123])$"),
+        closed_with_pattern("^a"),
         chain(600, |next| next),
         union(400, |n| json!({"const": n})),
         tagged(60),
@@ -203,6 +235,7 @@ fn a_schema_that_cannot_be_enforced_is_refused_briefly() {
         (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
         (json!({"uniqueItems": true, "x-guidance": {"lenient": true}}), "uniqueItems"),
         (json!({"type": 7}), "type"),
+        (closed_with_pattern("^(a|b[12])$"), "move those schemas"),
         (json!({"$ref": "#"}), "no text can satisfy"),
         (json!({"items": {"anyOf": [{"$ref": "#/items"}]}}), "only into a loop"),
         (json!({"pattern": "(?i:a)".to_owned() + &r"[\x00-\x{10FFFF}]".repeat(33)}), "ignore case"),
