@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from servers import TESTS, Server, serve_fixture
+from servers import TINY, Server, serve_fixture
 
 # The SDKs would otherwise send loopback traffic to a proxy named in the environment.
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1," + os.environ.get("no_proxy", "")
@@ -21,7 +21,7 @@ def smollm2() -> Iterator[Server]:
 @pytest.fixture(scope="session")
 def tiny() -> Iterator[Server]:
     """A quick model with random weights and a window of 1,024, served as `llama`."""
-    with serve_fixture("llama", "--weights", str(TESTS / "reference" / "llama")) as server:
+    with serve_fixture("llama", *TINY) as server:
         yield server
 
 
@@ -34,6 +34,5 @@ def thinker(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
         "{{ m.reasoning_content }}{{ m.content }}<|im_end|>{% endfor %}<|im_start|>assistant\n"
         "<think>{% if enable_thinking is false %}</think>{% endif %}"
     )
-    flags = ["--weights", str(TESTS / "reference" / "llama"), "--chat-template", str(template)]
-    with serve_fixture("llama", *flags) as server:
+    with serve_fixture("llama", *TINY, "--chat-template", str(template)) as server:
         yield server

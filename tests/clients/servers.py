@@ -10,13 +10,16 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from email.message import Message
 from pathlib import Path
 from typing import Any
 
 TESTS = Path(__file__).resolve().parents[1]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", TESTS.parent / "target"))
 KEY = "a-key-for-the-client-tests"
+NEIGHBOUR = "the-key-of-another-tenant"  # who runs one sequence at a time, in a tenth of the pool
+TINY = ("--weights", str(TESTS / "reference" / "llama"))
 PATIENCE = 600  # seconds before a test gives up; no measure of speed
 
 CHAT = "/v1/chat/completions"
@@ -27,6 +30,7 @@ TEXT = "/v1/completions"
 class Reply:
     status: int
     body: bytes
+    headers: Message = field(default_factory=Message)
 
     def json(self) -> Any:
         return json.loads(self.body)
@@ -47,15 +51,20 @@ class Server:
     key: str
     pid: int
 
-    def send(self, path: str, body: bytes | None = None) -> Reply:
-        headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
-        request = urllib.request.Request(self.url + path, body, headers)
+    def send(
+        self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None, method: str | None = None
+    ) -> Reply:
+        """`headers` replace the one with the key."""
+        headers = {"Authorization": f"Bearer {self.key}"} if headers is None else headers
+        request = urllib.request.Request(
+            self.url + path, body, headers | {"Content-Type": "application/json"}, method=method
+        )
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             with direct.open(request, timeout=PATIENCE) as response:
-                return Reply(response.status, response.read())
+                return Reply(response.status, response.read(), response.headers)
         except urllib.error.HTTPError as error:
-            return Reply(error.code, error.read())
+            return Reply(error.code, error.read(), error.headers)
 
     def post(self, path: str, **fields: Any) -> Reply:
         return self.send(path, json.dumps(fields).encode())
@@ -79,10 +88,10 @@ class Server:
 
 @contextmanager
 def serve(binary: Path, flags: Sequence[str], environment: Mapping[str, str]) -> Iterator[Server]:
-    """Serves on a free port with one tenant's key, and fails at the end if anything panicked."""
+    """Serves on a free port with two tenants' keys, and fails at the end if anything panicked."""
     with tempfile.TemporaryDirectory() as folder:
         keys, log = Path(folder, "keys"), Path(folder, "log")
-        keys.write_text(f"tenant {KEY}\n")
+        keys.write_text(f"tenant {KEY}\nneighbour {NEIGHBOUR} running=1 kv_share=10%\n")
         command = [str(binary), "serve", "--listen", "127.0.0.1:0", "--keys", str(keys), *flags]
         with log.open("w") as stderr:
             process = subprocess.Popen(command, stderr=stderr, env={**os.environ, **environment})

@@ -20,7 +20,8 @@ from typing import Any
 
 import pytest
 
-from servers import CHAT, TARGET, TESTS, TEXT
+from dialects import CONVERSING, GENERATE, MESSAGES, RUN, to_generate
+from servers import CHAT, TARGET, TESTS, TEXT, Server
 
 BINARIES = TARGET / "debug"
 SPLIT = TESTS.parent / "models" / "smollm2" / "split"
@@ -34,7 +35,7 @@ def environment(deployment: str) -> dict[str, str]:
         "FIXTURE": deployment,
         "PLIMSOLL_WEIGHTS": str(TESTS / "reference" / "llama"),
         "PLIMSOLL_THREADS": "1",
-        "PLIMSOLL_SERVED_MODEL_NAME": "llama",
+        "PLIMSOLL_SERVED_MODEL_NAME": "llama,owner/llama",
         "PLIMSOLL_TICKET_LIFETIME": "10m",
         # Where Cargo leaves the GPU simulator.
         "LD_LIBRARY_PATH": str(BINARIES / "deps"),
@@ -180,6 +181,39 @@ def test_the_same_holds_between_two_simulated_gpus(tenants: Path) -> None:
     with split_site(BINARIES / "fixture-gpu", tenants) as site:
         for stream in (False, True):
             hands_off_bit_for_bit(site, 30 + 10 * stream, 25, stream)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_other_dialects_are_handed_off_too(site: Site, stream: bool) -> None:
+    gateway, alone = (Server(url, "key-of-the-alice", 0) for url in (site.gateway, site.single))
+    imported, recomputed = site.supplied()
+    for seed, name in enumerate(("responses", "messages"), 70 + 10 * stream):
+        messages = [{"role": "user", "content": words(seed, 40)}]
+        chat = {"model": "owner/llama", "messages": messages, "temperature": 0, "max_tokens": 16}
+        dialect = CONVERSING[name]
+        reply = dialect.post(gateway, chat, stream=stream, tool_choice=None)
+        assert reply.status == 200 and dialect.read(reply, stream) == dialect.ask(alone, chat), reply.body
+
+    completion = {"prompt": words(90 + stream, 40), "seed": 1, "max_tokens": 6, "min_tokens": 6}
+    reply = gateway.post(GENERATE, **to_generate(completion), stream=stream)
+    last = reply.events()[-1] if stream else reply.json()
+    assert last["output_ids"] == alone.answer(GENERATE, **to_generate(completion))["output_ids"]
+    site.every_page_returns()
+    assert site.supplied()[0] >= imported + 120 and site.supplied()[1] == recomputed
+
+
+def test_the_gateway_leaves_out_just_what_the_manual_says(site: Site) -> None:
+    gateway = Server(site.gateway, "key-of-the-alice", 0)
+    chat = {"model": "llama", "messages": [{"role": "user", "content": "a"}]}
+    assert gateway.answer(f"{MESSAGES}/count_tokens", **chat)["input_tokens"] > 1
+    assert [gateway.send(path).status for path in ("/get_model_info", "/get_server_info")] == [200, 200]
+    for path in (RUN, "/tokenize", "/detokenize", "/abort_request", "/model_info", "/server_info"):
+        assert gateway.post(path, **chat).status == 404, path
+    message = json.dumps(chat | {"max_tokens": 1}).encode()
+    assert gateway.send(MESSAGES, message, {"x-api-key": gateway.key}).status == 401
+    assert gateway.post("/flush_cache").status != 200
+    assert gateway.post(GENERATE, text=["a", "b"]).status == 422
+    assert gateway.post("/v1/responses", model="llama", input="a", client_metadata={}).status == 400
 
 
 def test_each_prompt_of_a_list_is_handed_off(site: Site) -> None:

@@ -42,7 +42,7 @@ def cpu_spec(folder: Path, name: str = "chat", replicas: int = 3) -> Path:
     spec = folder / "deployment.plim"
     spec.write_text(f"""plimsoll 1 use "model.plim"
         deployment {name} {{
-          model = qwen3  context = 783 tokens  served_as = ["a\\": {{$(b)}}"]
+          model = qwen3  context = 783 tokens  served_as = ["a\\": {{$(b)}}", "o/c d", "e=f"]
           worker {{ device = cpu(4 GiB)  kv_pool = 2 windows  replicas = {replicas} }}
         }}""")
     return spec
@@ -117,13 +117,14 @@ def test_the_gateway_takes_its_flags_and_selects_this_builds_workers(tmp_path: P
 from smg.router_args import RouterArgs
 RouterArgs.add_cli_args(parser := argparse.ArgumentParser())
 args = RouterArgs.from_cli_args(parser.parse_args())
-print(json.dumps([args.selector, args.prefill_selector, args.decode_selector]))"""
-    for spec in (GLM, cpu_spec(tmp_path)):
+print(json.dumps([args.selector, args.prefill_selector, args.decode_selector, args.model_aliases]))"""
+    # Kubernetes reads `$$` as `$`, and the gateway cannot take a name with `=`.
+    for spec, expected in ((GLM, {}), (cpu_spec(tmp_path), {"o/c d": 'a": {$$(b)}'})):
         workloads = objects(spec, "Deployment")
         flags = container(workloads.pop("gateway"))["args"]
-        selectors = json.loads(subprocess.check_output([sys.executable, "-c", parse, *flags]))
+        *selectors, aliases = json.loads(subprocess.check_output([sys.executable, "-c", parse, *flags]))
         labels = [each["spec"]["template"]["metadata"]["labels"] for each in workloads.values()]
-        assert [selector for selector in selectors if selector] == labels
+        assert [selector for selector in selectors if selector] == labels and aliases == expected
 
 
 def test_a_real_binary_takes_each_roles_flags() -> None:

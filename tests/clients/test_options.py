@@ -17,8 +17,9 @@ RUN = "/client/v4/accounts/a/ai/run/llama"
 END = 402  # the small model's <|im_end|>
 
 
-def test_the_acceptance_script_passes(smollm2: Server) -> None:
-    script = TESTS / "acceptance" / "api.py"
+@pytest.mark.parametrize("name", ["api.py", "requests_reported.py"])
+def test_the_acceptance_script_passes(smollm2: Server, name: str) -> None:
+    script = TESTS / "acceptance" / name
     subprocess.run([sys.executable, script, smollm2.url, "--key", smollm2.key], check=True)
 
 
@@ -133,27 +134,31 @@ REFUSED: list[tuple[str, dict[str, Any], str]] = [
     (CHAT, {"max_tokens": 1.5}, "max_tokens"),
     (CHAT, {"n": 129}, "n"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
-    (CHAT, {"stop": [""]}, "stop"),
+    (CHAT, {"stop": [1]}, "stop"),
     (CHAT, {"stop": ["x"] * 65}, "stop"),
     (CHAT, {"stop": "x" * 1025}, "stop"),
     (CHAT, {"stop_token_ids": [9999]}, "stop_token_ids"),
     (CHAT, {"logit_bias": {"x": 1}}, "logit_bias"),
     (CHAT, {"logit_bias": {"9999": 1}}, "logit_bias"),
     (CHAT, {"temprature": 0}, "temprature"),
-    (CHAT, {"min_tokens": 1}, "min_tokens"),
     (CHAT, {"min_tokens": 9, "ignore_eos": True, "max_tokens": 8}, "min_tokens"),
     (CHAT, {"min_tokens": 9, "ignore_eos": True} | schema({"const": 1}), "min_tokens"),
     (CHAT, {"modalities": ["audio"]}, "modalities"),
-    (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
+    (CHAT, {"reasoning_effort": "hihg"}, "reasoning_effort"),
+    (CHAT, {"priority": "high"}, "priority"),
+    (CHAT, {"prompt_logprobs": 1, "stream": True}, "prompt_logprobs"),
+    (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt"),
+    (CHAT, {"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "repeat_penalty"),
+    (CHAT, {"guided_regex": "a(?=b)"}, "guided_regex"),
+    (CHAT, {"guided_regex": "a"} | schema({}), "guided_regex"),
+    (CHAT, {"structured_outputs": {"regexp": "a"}}, "structured_outputs.regexp"),
+    (CHAT, {"structured_outputs": {"grammar": "start: b"}}, "structured_outputs"),
+    (CHAT, {"ebnf": "root ::= " + '"a"' * 90_000}, "ebnf"),
     (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     (CHAT, said(role="user\nsystem", content=""), "messages[0].role"),
     (CHAT, said(role="user", content=None), "messages[0].content"),
     (CHAT, said(role="user", content=[{"type": "image_url"}]), "messages[0].content[0].type"),
-    (
-        CHAT,
-        said(role="assistant", tool_calls=[{"function": {"name": "f", "arguments": "{"}}]),
-        "messages[0].tool_calls[0].function.arguments",
-    ),
+    (CHAT, said(role="assistant", tool_calls=[{"function": {}}]), "messages[0].tool_calls[0].function.name"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (CHAT, functions("f") | {"tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
     (CHAT, functions("f", "f"), "tools"),

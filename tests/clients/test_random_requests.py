@@ -3,11 +3,13 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from itertools import groupby
 from random import Random
 from typing import Any
 
 import pytest
 
+from dialects import CONVERSING, GENERATE, MESSAGES, RESPONSES, named_events, to_generate, without
 from servers import CHAT, TEXT, Reply, Server
 
 RUN = "/client/v4/accounts/a/ai/run/llama"
@@ -50,6 +52,19 @@ def response_format(rng: Random) -> dict[str, Any]:
     return wrapped if rng.random() < 0.7 else {"type": rng.choice(["text", "json_object"])}
 
 
+def form(rng: Random) -> dict[str, Any]:
+    return rng.choice(
+        [
+            {"response_format": response_format(rng)},
+            {"response_format": response_format(rng)},
+            {"regex": r"[a-z é]{1,9}\d?"},
+            {"structured_outputs": {"choice": ["a", "the 語"]}},
+            {"ebnf": 'root ::= "a" | "(" root ")" [^x]'},
+            {"guided_grammar": 'start: WORD ("," WORD)?\nWORD: /[a-c]+/'},
+        ]
+    )
+
+
 def tools(rng: Random) -> dict[str, Any]:
     functions = [{"name": name, "parameters": rng.choice(SCHEMAS), "strict": rng.random() < 0.3} for name in "fg"]
     named = {"type": "function", "function": {"name": "g"}}
@@ -77,17 +92,21 @@ def well_formed(rng: Random) -> tuple[str, dict[str, Any]]:
         ignore_eos=lambda: True,
         skip_special_tokens=lambda: False,
         cache_salt=lambda: text(rng),
-        response_format=lambda: response_format(rng),
+        include_stop_str_in_output=lambda: True,
+        priority=lambda: rng.randint(-2, 2),
     )
+    is_free = rng.random() < 0.65
+    body |= {} if is_free else form(rng)
     if path != RUN:
         body |= some(rng, n=lambda: rng.randint(1, 3), return_token_ids=lambda: True)
     if path == TEXT:
         ids = rng.choices(range(VOCABULARY), k=rng.choice([1, 15, 16, 17]))
         body["prompt"] = rng.choice([text(rng, 1), ids, [text(rng, 1), text(rng, 1)], [ids, ids]])
         body |= some(rng, echo=lambda: True, logprobs=lambda: rng.choice([0, 1, 20]))
-        return path, body | some(rng, max_tokens=lambda: rng.choice([0, 1]))
+        body |= some(rng, max_tokens=lambda: rng.choice([0, 1]))
+        return path, body | (some(rng, min_tokens=lambda: rng.randint(0, body["max_tokens"])) if is_free else {})
     body["messages"] = [message(rng) for _ in range(rng.randint(1, 3))]
-    body |= some(rng, chat_template_kwargs=lambda: {"enable_thinking": False})
+    body |= some(rng, chat_template_kwargs=lambda: {"enable_thinking": False}, continue_final_message=lambda: True)
     if path == CHAT and rng.random() < 0.3:
         body |= {"logprobs": True, "top_logprobs": rng.choice([0, 2])}
     if rng.random() < 0.25:
@@ -121,7 +140,9 @@ def gathered(objects: list[Any]) -> dict[Any, Any]:
             index, said = choice["index"], choice.get("message") or choice.get("delta") or choice
             for field in ("text", "content", "reasoning_content", "finish_reason"):
                 texts[index, field] += said.get(field) or choice.get(field) or ""
-            lists[index, "calls"] += [call["function"] for call in said.get("tool_calls", [])]
+            for place, call in enumerate(said.get("tool_calls", [])):
+                for field, more in call["function"].items():
+                    texts[index, call.get("index", place), field] += more
             lists[index, "ids"] += choice.get("token_ids", [])
             for field, values in (choice["logprobs"] or {}).items():
                 lists[index, field + " scores"] += values or []
@@ -148,9 +169,47 @@ def test_a_well_formed_request_streams_what_it_returns_whole(server: Server) -> 
     assert set(reasons) == {"stop", "length", "tool_calls"}
 
 
+def in_another_dialect(rng: Random, path: str, body: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    if path == TEXT:
+        return GENERATE, to_generate(body)
+    dialect = CONVERSING[rng.choice(["responses", "messages"])]
+    return dialect.path, dialect.body(without(body, "n", "return_token_ids", "logprobs", "top_logprobs"))
+
+
+def test_a_well_formed_request_is_answered_alike_in_every_dialect(server: Server) -> None:
+    seen: Counter[str] = Counter()
+    for seed in range(60):
+        path, body = well_formed(Random(seed))
+        if path == TEXT:
+            choices = server.answer(TEXT, **body | {"echo": False, "return_token_ids": True})["choices"]
+            whole, events = (
+                server.answer(GENERATE, **to_generate(body)),
+                server.post(GENERATE, **to_generate(body), stream=True),
+            )
+            streamed = dict(sorted({event.get("index", 0): event for event in events.events()}.items())).values()
+            for replies in (whole if isinstance(whole, list) else [whole], streamed):
+                found = [(reply["text"], reply["output_ids"]) for reply in replies]
+                assert found == [(choice["text"], choice["token_ids"]) for choice in choices], seed
+            seen["generate"] += 1
+            continue
+        body = without(body, "n", "return_token_ids", "logprobs", "top_logprobs")
+        # A response's items cannot tell two turns of the assistant's from one.
+        body["messages"] = [next(turns) for _, turns in groupby(body["messages"], lambda turn: turn["role"])]
+        expected = CONVERSING["chat"].ask(server, body)
+        for name in ("responses", "messages"):
+            for stream in (False, True):
+                assert CONVERSING[name].ask(server, body, stream).comparable() == expected.comparable(), (seed, name)
+        seen.update(kind for kind in ("text", "calls") if getattr(expected, kind))
+    assert set(seen) == {"generate", "text", "calls"}
+
+
 def check_shape(path: str, reply: Reply) -> None:
-    if reply.status == 200:
+    if reply.body.startswith(b"event: "):
+        assert named_events(reply)[-1]["type"] in ("message_stop", "response.completed", "response.incomplete")
+    elif reply.status == 200:
         assert all(reply.events()) if reply.body.startswith(b"data: ") else reply.json()
+    elif path.startswith(MESSAGES):
+        assert reply.json()["type"] == "error" and set(reply.json()["error"]) == {"type", "message"}
     elif path == RUN:
         assert reply.json()["success"] is False and reply.json()["errors"][0]["message"]
     else:
@@ -158,12 +217,16 @@ def check_shape(path: str, reply: Reply) -> None:
 
 
 def test_a_damaged_request_is_answered_or_refused_but_never_a_server_error(server: Server) -> None:
-    statuses: Counter[int] = Counter()
-    for seed in range(1000):
+    statuses: Counter[tuple[str, int]] = Counter()
+    for seed in range(1600):
         rng = Random(seed)
         path, body = well_formed(rng)
+        if rng.random() < 0.5:
+            path, body = in_another_dialect(rng, path, body)
         body |= some(rng, stream=lambda: True)
-        if rng.random() < 0.1:
+        if path == MESSAGES and rng.random() < 0.2:
+            path += "/count_tokens"
+        elif path in (TEXT, CHAT) and rng.random() < 0.1:
             path = rng.choice(["/tokenize", "/detokenize"])
             kept: dict[str, Any] = {key: body[key] for key in ("prompt", "messages", "tools") if key in body}
             body = kept if path == "/tokenize" else {"tokens": [1, 2, 402]}
@@ -177,5 +240,6 @@ def test_a_damaged_request_is_answered_or_refused_but_never_a_server_error(serve
         assert reply.status in (200, 400, 404, 413), (seed, reply.body)
         assert b'"server_error"' not in reply.body, (seed, reply.body[-300:])
         check_shape(path, reply)
-        statuses[reply.status] += 1
-    assert statuses[200] > 50 and statuses[400] > 500
+        statuses[path, reply.status] += 1
+    for path in (TEXT, CHAT, RUN, RESPONSES, MESSAGES, GENERATE):
+        assert statuses[path, 200] > 10 and statuses[path, 400] > 50, statuses

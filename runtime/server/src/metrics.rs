@@ -10,13 +10,13 @@ use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::Histogram;
-use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::{Metric, Registry};
 
 use crate::logging;
 use crate::state::State;
 
-pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const CLASSIC: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 type Labelled<Value, M> = Family<[(&'static str, Value); 1], M>;
 
@@ -155,13 +155,28 @@ impl Metrics {
     }
 }
 
-/// The text of `/metrics`.
-pub fn render(state: &State) -> Result<String, fmt::Error> {
+/// The content type and text of `/metrics`, for a client with this `Accept` header.
+pub fn render(state: &State, accepted: &str) -> Result<(&'static str, String), fmt::Error> {
     let mut text = String::new();
     encode_registry(&mut text, &snapshot(state))?;
     encode_registry(&mut text, &state.metrics.registry)?;
+    if !accepted.contains("application/openmetrics-text") {
+        return Ok((CLASSIC, classic(&text)));
+    }
     encode_eof(&mut text)?;
-    Ok(text)
+    Ok((OPEN_METRICS, text))
+}
+
+/// In Prometheus's own format a counter is declared under its samples' name, with the `_total`.
+fn classic(open_metrics: &str) -> String {
+    let lines: Vec<&str> = open_metrics.split_inclusive('\n').collect();
+    let counter = |at: usize| lines.get(at)?.strip_prefix("# TYPE ")?.strip_suffix(" counter\n");
+    // The line before a type is its help.
+    let renamed = |(at, line): (usize, &&str)| match counter(at).or(counter(at + 1)) {
+        Some(name) => line.replacen(name, &format!("{name}_total"), 1),
+        None => line.to_string(),
+    };
+    lines.iter().enumerate().map(renamed).collect()
 }
 
 fn snapshot(state: &State) -> Registry {
@@ -172,9 +187,11 @@ fn snapshot(state: &State) -> Registry {
     let config = Family::<_, Gauge>::default();
     config.get_or_create(&pool).set(1);
     all.register("vllm:cache_config_info", "The pool's pages", config);
-    let build =
-        vec![("fingerprint", state.fingerprint.clone()), ("version", crate::VERSION.into())];
-    all.register("plimsoll_build", "What is serving", Info::new(build));
+    // A gauge, since Go's parser knows no type `info`.
+    let build = Family::<_, Gauge>::default();
+    let labels = [("fingerprint", state.fingerprint.clone()), ("version", crate::VERSION.into())];
+    build.get_or_create(&labels).set(1);
+    all.register("plimsoll_build_info", "What is serving", build);
 
     let quarantined = matches!(state.engine.health(), Health::Quarantined(_));
     let audit_failing = state.guards.audit.as_ref().is_some_and(|log| log.is_failing());

@@ -9,7 +9,7 @@ use plimsoll_tenancy::audit::{Ending, Entry, Receipt, Subject, Unwritable};
 use crate::metrics::Metrics;
 use crate::state::{Caller, State};
 
-/// How a request ended. One that its client left has no outcome, and is recorded as `cancelled`.
+/// How a request ended. One that its client left has no outcome, and is recorded as cancelled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Stop,
@@ -17,6 +17,7 @@ pub enum Outcome {
     /// The engine did not admit it.
     Rejected,
     Failed,
+    Cancelled,
 }
 
 impl Outcome {
@@ -26,6 +27,7 @@ impl Outcome {
             Self::Length => "length",
             Self::Rejected => "rejected",
             Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
         }
     }
 }
@@ -108,7 +110,7 @@ impl Recorder {
     }
 
     fn outcome(&self) -> &'static str {
-        self.outcome.map_or("cancelled", Outcome::name)
+        self.outcome.unwrap_or(Outcome::Cancelled).name()
     }
 
     fn end_entry(&mut self) -> Option<Receipt> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Instant, SystemTime};
 
+use axum::http::HeaderValue;
 use plimsoll_capacity::Capacity;
 use plimsoll_engine::{Engine, Health, Tenant};
 use plimsoll_tenancy::Watched;
@@ -13,6 +14,7 @@ use plimsoll_tenancy::sandbox::Enforced;
 use plimsoll_text::Text;
 use tokio::sync::watch;
 
+use crate::api::Live;
 use crate::deployment::Deployment;
 use crate::grammars::Grammars;
 use crate::metrics::Metrics;
@@ -39,6 +41,7 @@ pub struct State {
     pub room: Room,
     pub metrics: Arc<Metrics>,
     pub split: Split,
+    pub live: Arc<Live>,
     /// Changes after each attempt to read the keys or other credentials again.
     pub reloads: watch::Sender<()>,
     draining: AtomicBool,
@@ -50,6 +53,8 @@ pub struct Guards {
     pub keys: Option<Arc<Watched<Keys>>>,
     pub audit: Option<Arc<AuditLog>>,
     pub sandbox: Enforced,
+    /// The origins whose pages a browser may let read replies.
+    pub origins: Vec<HeaderValue>,
 }
 
 /// Who sent a request. Every closed route has it as an extension.
@@ -90,6 +95,7 @@ impl State {
             guards,
             room,
             split: Split::default(),
+            live: Arc::default(),
             reloads: watch::Sender::new(()),
             draining: AtomicBool::new(false),
         }

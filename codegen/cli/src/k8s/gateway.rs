@@ -7,6 +7,8 @@ use super::{DRAIN_SECONDS, GATEWAY, HTTP_PORT, Release, probe};
 
 const REPLICAS: u32 = 2;
 const METRICS_PORT: u16 = 29_000;
+/// The gateway's default of half an hour would cut a long reply short.
+const REQUEST_SECONDS: u32 = 24 * 3_600;
 const RBAC: &str = "rbac.authorization.k8s.io";
 
 pub(super) fn objects(release: &Release) -> Vec<Value> {
@@ -67,6 +69,7 @@ fn arguments(release: &Release) -> Vec<String> {
          --history-backend=none --disable-tokenizer-autoload --disable-circuit-breaker --log-level=warn \
          --worker-startup-check-interval=1 --health-check-interval-secs=2 --health-failure-threshold=2 \
          --max-payload-size={body_bytes} --shutdown-grace-period-secs={DRAIN_SECONDS} \
+         --request-timeout-secs={REQUEST_SECONDS} \
          --control-plane-api-keys=admin:admin:admin:$(ADMIN_KEY) --service-discovery \
          --service-discovery-namespace={} --service-discovery-port={HTTP_PORT}",
         release.options.namespace
@@ -83,5 +86,12 @@ fn arguments(release: &Release) -> Vec<String> {
         );
     }
     // No name that reaches this line can hold a space or a `$`.
-    line.split(' ').map(String::from).collect()
+    line.split(' ').map(String::from).chain(aliases(&release.plan.served_as)).collect()
+}
+
+/// The gateway learns only a worker's first name. It has no way to write an alias with `=`.
+fn aliases(names: &[String]) -> impl Iterator<Item = String> {
+    let others = names.iter().filter(|name| **name != names[0] && !name.contains('='));
+    // Kubernetes would expand `$(NAME)`.
+    others.map(|name| format!("--model-alias={name}={}", names[0]).replace('$', "$$"))
 }

@@ -1,38 +1,57 @@
-//! Errors, in OpenAI's shape and in Cloudflare's.
+//! Errors. Each dialect has a shape of its own for them.
 
-use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use plimsoll_engine::{Failure, Rejection};
 use plimsoll_text::TextError;
-use serde_json::{Value, json};
 
+use super::dialects::{self, ErrorShape};
 use crate::grammars::Refusal;
 use crate::room::Shortage;
 
-const OVER_WINDOW: &str = "context_length_exceeded";
-const NO_SUCH_MODEL: &str = "model_not_found";
+pub(super) const OVER_WINDOW: &str = "context_length_exceeded";
+pub(super) const NO_SUCH_MODEL: &str = "model_not_found";
 
 /// The longest message or parameter name, in bytes. Either may quote the request.
 const MAX_QUOTED: usize = 1_000;
 
 /// Why a request has no answer. It may quote the request, so it goes to the client and to no log.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct ApiError {
     pub status: StatusCode,
     pub code: &'static str,
     pub param: Option<String>,
     pub message: String,
+    /// The tokens that a request needs at least, and the window that they are over.
+    pub overflow: Option<(u64, u64)>,
 }
 
-/// An error response in the shape that clients of `path` expect.
-pub fn refusal(path: &str, status: StatusCode, code: &'static str, message: &str) -> Response {
-    let error = ApiError::new(status, code, message);
-    let is_openai = path.split('/').nth(6) == Some("v1");
-    if path.starts_with("/client/v4/") && !is_openai {
-        error.for_cloudflare()
-    } else {
-        error.into_response()
+/// The response to a request that no route will read.
+pub fn refusal(status: StatusCode, code: &'static str, message: &str) -> Response {
+    ApiError::new(status, code, message).into_response()
+}
+
+/// Gives an error the body that the clients of one path expect, wherever it arose.
+pub struct Errors(ErrorShape);
+
+impl Errors {
+    pub fn of(path: &str) -> Errors {
+        Errors(dialects::error_shape(path))
+    }
+
+    /// Any other response passes unchanged.
+    pub fn write(&self, mut response: Response) -> Response {
+        let Some(error) = response.extensions_mut().remove::<ApiError>() else { return response };
+        let (status, body) = self.0(&error);
+        let mut response = (status, Json(body)).into_response();
+        let headers = response.headers_mut();
+        if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+            headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        } else if status == StatusCode::UNAUTHORIZED {
+            headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
     }
 }
 
@@ -46,7 +65,7 @@ fn shortened(text: impl ToString) -> String {
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> ApiError {
-        ApiError { status, code, param: None, message: shortened(message) }
+        ApiError { status, code, param: None, message: shortened(message), overflow: None }
     }
 
     pub fn bad_request(code: &'static str, param: &str, message: impl ToString) -> ApiError {
@@ -76,7 +95,9 @@ impl ApiError {
     /// `param` is the field that held the text.
     pub fn of_text(error: TextError, param: &str) -> ApiError {
         let (code, param) = match error {
-            TextError::FarTooLong { .. } => (OVER_WINDOW, param),
+            TextError::FarTooLong { counted, window } => {
+                return ApiError::overflow(counted as u64 + 1, window as u64, param, error);
+            }
             TextError::ReservedVariable(_) => ("invalid_value", "chat_template_kwargs"),
             TextError::Grammar(_) => ("invalid_schema", param),
             _ => ("invalid_value", param),
@@ -102,9 +123,11 @@ impl ApiError {
         let param =
             param.map(|param| if param == "stop_tokens" { "stop_token_ids" } else { param });
         match (&rejection, param) {
-            (Rejection::OverWindow { .. } | Rejection::OverShare { .. }, _) => {
-                ApiError::bad_request(OVER_WINDOW, input, rejection)
-            }
+            (
+                &Rejection::OverWindow { prompt, max_tokens, context: window, .. }
+                | &Rejection::OverShare { prompt, max_tokens, share: window, .. },
+                _,
+            ) => ApiError::overflow(prompt + max_tokens, window, input, rejection),
             (_, Some(param)) => ApiError::bad_request("invalid_value", param, rejection),
             (Rejection::TenantQueueFull { .. }, _) => {
                 ApiError::new(StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded", rejection)
@@ -114,38 +137,15 @@ impl ApiError {
         }
     }
 
-    pub fn openai_body(&self) -> Value {
-        let kind = match self.status.as_u16() {
-            401 => "authentication_error",
-            429 => "rate_limit_error",
-            500.. => "server_error",
-            _ => "invalid_request_error",
-        };
-        let ApiError { message, param, code, .. } = self;
-        json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
-    }
-
-    /// Cloudflare's status and numeric code.
-    fn as_cloudflare(&self) -> (StatusCode, u32) {
-        match (self.code, self.status.as_u16()) {
-            (NO_SUCH_MODEL, _) => (StatusCode::BAD_REQUEST, 5007),
-            (OVER_WINDOW, _) => (StatusCode::PAYLOAD_TOO_LARGE, 5021),
-            (_, 401) => (self.status, 10000),
-            (_, 404 | 405) => (self.status, 7000),
-            (_, 413) => (self.status, 3006),
-            (_, 429 | 503) => (self.status, 3040),
-            (_, 500..) => (self.status, 3043),
-            _ => (self.status, 5004),
+    /// Clients know this error by its words: they look for one or other of the first two clauses.
+    fn overflow(tokens: u64, window: u64, param: &str, detail: impl std::fmt::Display) -> ApiError {
+        let message = format!(
+            "This model's maximum context length is {window} tokens, and the prompt is too long: {detail}"
+        );
+        ApiError {
+            overflow: Some((tokens, window)),
+            ..ApiError::bad_request(OVER_WINDOW, param, message)
         }
-    }
-
-    pub fn cloudflare_body(&self) -> Value {
-        let errors = json!([{"code": self.as_cloudflare().1, "message": self.message}]);
-        json!({"success": false, "errors": errors, "messages": [], "result": null})
-    }
-
-    pub fn for_cloudflare(self) -> Response {
-        respond(self.as_cloudflare().0, self.cloudflare_body())
     }
 }
 
@@ -174,20 +174,11 @@ impl From<Shortage> for ApiError {
     }
 }
 
+/// It has no body until [`Errors::write`] gives it one.
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        respond(self.status, self.openai_body())
+        (self.status, Extension(self)).into_response()
     }
-}
-
-fn respond(status: StatusCode, body: Value) -> Response {
-    let mut response = (status, Json(body)).into_response();
-    if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
-        response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
-    } else if status == StatusCode::UNAUTHORIZED {
-        response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-    }
-    response
 }
 
 #[cfg(test)]
@@ -196,20 +187,21 @@ mod tests {
 
     #[test]
     fn a_tenants_limit_is_429_and_the_servers_is_503_and_both_say_when_to_retry() {
-        let tenant = || ApiError::of_rejection(Rejection::TenantQueueFull { limit: 1 }, "prompt");
+        let tenant = ApiError::of_rejection(Rejection::TenantQueueFull { limit: 1 }, "prompt");
         let server = ApiError::of_rejection(Rejection::QueueFull { limit: 1 }, "prompt");
-        assert_eq!(tenant().cloudflare_body()["errors"][0]["code"], 3040);
-        for (error, status) in [(tenant(), 429), (server, 503), (Failure::QueueTimeout.into(), 503)]
-        {
-            let response = error.into_response();
-            assert_eq!(response.status(), status);
-            assert!(response.headers().contains_key(header::RETRY_AFTER));
+        assert_eq!(Errors::of("/client/v4/").0(&tenant).1["errors"][0]["code"], 3040);
+        for (error, status) in [(tenant, 429), (server, 503), (Failure::QueueTimeout.into(), 503)] {
+            for path in ["/v1/completions", "/v1/messages", "/client/v4/accounts/a/ai/run/b"] {
+                let response = Errors::of(path).write(error.clone().into_response());
+                assert_eq!(response.status(), status);
+                assert!(response.headers().contains_key(header::RETRY_AFTER));
+            }
         }
     }
 
     #[test]
     fn a_message_never_repeats_much_of_a_request() {
         let error = ApiError::invalid(&"é".repeat(99_999), "is unknown");
-        assert!(error.openai_body().to_string().len() < 3 * MAX_QUOTED);
+        assert!(Errors::of("/").0(&error).1.to_string().len() < 3 * MAX_QUOTED);
     }
 }

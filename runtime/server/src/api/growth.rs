@@ -7,8 +7,9 @@ use std::path::Path;
 use plimsoll_text::{Options, Text};
 use serde_json::{Value, json};
 
-use super::request::{self, Job, Model};
-use super::{body, limits};
+use super::dialects::{self, Task};
+use super::request::Model;
+use super::{body, limits, prepare as preparation};
 
 /// One thread's bytes: those it holds, the most it has held, and all that it has asked for.
 #[derive(Clone, Copy)]
@@ -65,10 +66,20 @@ fn text() -> Text {
     Text::load(&folder, &options).unwrap()
 }
 
+fn model<'a>(text: &'a Text, names: &'a [String]) -> Model<'a> {
+    Model { text, names, window: 1 << 20, room: 1 << 20, vocab: 403 }
+}
+
 /// The job, and what this thread's heap did in making it.
-fn prepare(body: &Value, model: &Model) -> (Job, Heap) {
-    let (bytes, is_chat) = (body.to_string(), body["prompt"].is_null());
-    let read = if is_chat { request::chat } else { request::completion };
+fn prepare(body: &Value, model: &Model) -> (Task, Heap) {
+    let (bytes, has) = (body.to_string(), |field| !body[field].is_null());
+    let read = match () {
+        () if has("prompt") => dialects::completion,
+        () if has("input") => dialects::responses,
+        () if has("text") => dialects::generate,
+        () if has("system") => dialects::messages,
+        () => dialects::chat,
+    };
     HEAP.set(UNUSED);
     let job = read(body::parse(bytes.as_bytes(), None, model.window).unwrap(), model).unwrap();
     (job, HEAP.get())
@@ -77,7 +88,8 @@ fn prepare(body: &Value, model: &Model) -> (Job, Heap) {
 #[test]
 fn no_shape_of_request_takes_more_than_it_is_charged() {
     let text = text();
-    let model = Model { text: &text, names: &["llama".into()], window: 1 << 20, vocab: 403 };
+    let names = ["llama".into()];
+    let model = model(&text, &names);
     let nested = |wrap: fn(Value) -> Value| vec![(0..40).fold(json!(0), |it, _| wrap(it)); 200];
     let (lists, objects) = (nested(|it| json!([it])), nested(|it| json!({"": it})));
     let with_tool = |default| {
@@ -86,6 +98,8 @@ fn no_shape_of_request_takes_more_than_it_is_charged() {
         body
     };
     let biases: serde_json::Map<_, _> = (0..403).map(|id| (id.to_string(), json!(1))).collect();
+    let functions: Value = (0..256).map(|n| json!({"name": n.to_string()})).collect();
+    let results = vec![json!({"type": "tool_result"}); 783];
     let requests = [
         json!({"prompt": SENTENCE.repeat(783)}),
         json!({"prompt": "a.".repeat(16_385)}),
@@ -99,12 +113,20 @@ fn no_shape_of_request_takes_more_than_it_is_charged() {
         chat(vec![String::new(); 783]),
         with_tool(&lists),
         with_tool(&objects),
+        json!({"prompt": "a", "guided_choice": vec!["b"; 16_385]}),
+        json!({"prompt": "a", "ebnf": format!(r#"root ::= root "{}""#, "b".repeat(16_385))}),
+        json!({"input": "a", "metadata": objects, "tools": functions}),
+        json!({"input": "a", "tools": functions, "tool_choice": "required"}),
+        json!({"input": "a", "tools": [{"type": "namespace", "name": "n".repeat(99), "tools": functions}]}),
+        json!({"input": vec![json!({"type": "_output"}); 783]}),
+        json!({"system": "a", "messages": [{"role": "user", "content": results}]}),
+        json!({"text": vec!["a"; 256], "rid": "r".repeat(256), "sampling_params": vec![json!({"stop": "b"}); 256]}),
     ];
     for (index, request) in requests.iter().enumerate() {
         // The first fills the tokenizer's own caches.
         prepare(request, &model);
         let (job, Heap { held, peak, .. }) = prepare(request, &model);
-        let (charged, bytes) = (job.held_bytes(&model), request.to_string().len());
+        let (charged, bytes) = (preparation::held_bytes(&job, &model), request.to_string().len());
         println!("request {index}: {bytes} bytes, peak {peak}, held {held}, charged {charged}");
         assert!(held <= charged as isize, "request {index}");
         assert!(peak <= limits::preparation_bytes(bytes) as isize, "request {index}");
@@ -116,7 +138,8 @@ fn sixteen_times_the_request_takes_about_sixteen_times_the_memory() {
     // A power of two, so that lists which double their room are equally full at both sizes.
     const TIMES: usize = 16;
     let text = text();
-    let model = Model { text: &text, names: &["llama".into()], window: 1 << 20, vocab: 403 };
+    let names = ["llama".into()];
+    let model = model(&text, &names);
     let cost = |body: Value| prepare(&body, &model).1;
 
     let requests: [fn(usize) -> Value; 6] = [

@@ -15,6 +15,8 @@ pub const TOOL_NAME_BYTES: usize = 128;
 /// The JSON text of everything that one grammar is compiled from.
 pub const SCHEMA_BYTES: usize = 256 << 10;
 pub const CACHE_SALT_BYTES: usize = 1_024;
+/// A name by which a request can be aborted.
+pub const NAME_BYTES: usize = 256;
 /// The tokens that a stream's reader may fall behind before it is cut off.
 pub const UNREAD_TOKENS: usize = 16_384;
 

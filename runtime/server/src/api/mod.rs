@@ -1,9 +1,10 @@
-//! The OpenAI and Workers AI routes: from an authenticated request to the engine, and back.
+//! The API's routes: from an authenticated request to the engine, and back.
 //!
-//! A body becomes a job (`request`), the job runs on the engine (`run`), and its choices are
-//! written in the client's dialect (`wire`).
+//! One of the `dialects` makes a job of a body, with the readers in `request`. The job runs on the
+//! engine (`run`), and `wire` carries what the dialect writes of its choices.
 
 mod body;
+mod dialects;
 mod error;
 pub(crate) mod limits;
 mod models;
@@ -18,84 +19,75 @@ mod growth;
 
 use std::sync::Arc;
 
-use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, Request, State as Shared};
+use axum::extract::{Request, State as Shared};
 use axum::http::StatusCode;
 use axum::response::Response;
-use axum::routing::{get, post};
+use axum::routing::{MethodFilter, MethodRouter, get, on, post};
 use axum::{Extension, Router};
 
 use crate::state::{Caller, State};
+use dialects::Read;
 use error::ApiError;
-use request::{Fields, Job, Model};
+use request::{Fields, Model};
 
-pub use error::refusal;
+pub use error::{Errors, refusal};
+pub use run::Live;
 
-/// Where Workers AI's routes start.
-const ACCOUNT: &str = "/client/v4/accounts/{account}/ai";
+/// The header by which Anthropic's clients are known, on the routes that they share with others.
+pub const ANTHROPIC_VERSION: &str = "anthropic-version";
 
 /// The routes that need a caller.
 pub fn routes() -> Router<Arc<State>> {
-    let openai = Router::new()
-        .route("/v1/completions", post(completions))
-        .route("/v1/chat/completions", post(chat_completions));
-    Router::new()
-        .merge(openai.clone())
+    dialects::routes()
         .route("/v1/models/{*model}", get(models::retrieve))
-        .route("/tokenize", post(tokens::tokenize))
-        .route("/detokenize", post(tokens::detokenize))
-        .nest(ACCOUNT, openai.route("/v1/models", get(models::list)))
-        .route(&format!("{ACCOUNT}/run/{{*model}}"), post(workers_ai))
+        .route("/tokenize", answering(tokens::encode))
+        .route("/detokenize", answering(tokens::decode))
 }
 
-/// The routes that anyone may read. They say nothing about any tenant.
+/// The routes that anyone may read. They say nothing about any other tenant.
 pub fn open_routes() -> Router<Arc<State>> {
-    Router::new().route("/v1/models", get(models::list))
+    dialects::open_routes().route("/v1/models", get(models::list))
 }
 
-async fn completions(
-    Shared(state): Shared<Arc<State>>,
-    Extension(caller): Extension<Caller>,
-    request: Request,
-) -> Result<Response, ApiError> {
-    generate(&state, &caller, request, request::completion).await
+/// A route whose requests `read` makes jobs of.
+fn generating(read: fn(Fields, &Model) -> Read) -> MethodRouter<Arc<State>> {
+    generating_on(MethodFilter::POST, read)
 }
 
-async fn chat_completions(
-    Shared(state): Shared<Arc<State>>,
-    Extension(caller): Extension<Caller>,
-    request: Request,
-) -> Result<Response, ApiError> {
-    generate(&state, &caller, request, request::chat).await
+fn generating_on(
+    methods: MethodFilter,
+    read: fn(Fields, &Model) -> Read,
+) -> MethodRouter<Arc<State>> {
+    on(methods, move |Shared(state), Extension(caller), request| async move {
+        generate(&state, &caller, request, read).await
+    })
 }
 
-async fn workers_ai(
-    Shared(state): Shared<Arc<State>>,
-    Extension(caller): Extension<Caller>,
-    path: Result<Path<(String, String)>, PathRejection>,
-    request: Request,
-) -> Response {
-    let name = path.map(|Path((_account, name))| name).unwrap_or_default();
-    let read = move |fields, model: &Model| request::workers_ai(name, fields, model);
-    generate(&state, &caller, request, read).await.unwrap_or_else(ApiError::for_cloudflare)
+/// A route whose JSON `write` makes without the engine.
+fn answering(write: fn(Fields, &Model) -> Result<String, ApiError>) -> MethodRouter<Arc<State>> {
+    post(move |Shared(state): Shared<Arc<State>>, Extension(caller), request| async move {
+        let work = prepare::reply(&state, &caller, request, write);
+        unless_revoked(&state, &caller, work).await.map(wire::json_response)
+    })
 }
 
+/// The one path of every request that generates, in any dialect.
 async fn generate(
     state: &Arc<State>,
     caller: &Caller,
     request: Request,
-    read: impl FnOnce(Fields, &Model) -> Result<Job, ApiError> + Send + 'static,
+    read: impl FnOnce(Fields, &Model) -> Read + Send + 'static,
 ) -> Result<Response, ApiError> {
     let begin = async {
-        let (job, grammar, claim) = prepare::job(state, caller, request, read).await?;
+        let (read, grammar, claim) = prepare::job(state, caller, request, read).await?;
         let claim = Arc::new(claim);
-        let mut run = run::start(state, caller, &job, grammar, claim.clone()).await?;
+        let mut run = run::start(state, caller, &read.0, grammar, claim.clone()).await?;
         // Nothing is sent before the engine's first word, so a refusal always has its own status.
         run.ready().await;
-        Ok((job, claim, run))
+        Ok((read, claim, run))
     };
-    let (job, claim, run) = unless_revoked(state, caller, begin).await?;
-    wire::respond(state, caller, job, claim, run).await
+    let (read, claim, run) = unless_revoked(state, caller, begin).await?;
+    wire::respond(state, caller, read, claim, run).await
 }
 
 /// Drops `wait`, and so cancels what it waits for, if the caller's key is revoked meanwhile.

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use axum::body::{Bytes, HttpBody};
 use axum::extract::Request;
 
+use super::dialects::{Read, Task};
 use super::error::ApiError;
-use super::request::{Fields, Job, Model};
+use super::request::{Fields, Model};
 use super::{body, limits};
-use crate::grammars::Compiled;
+use crate::grammars::{Compiled, Refusal};
 use crate::room::{Claim, charged};
 use crate::state::{Caller, State};
 
@@ -19,13 +20,23 @@ pub(super) async fn job(
     state: &Arc<State>,
     caller: &Caller,
     request: Request,
-    read: impl FnOnce(Fields, &Model) -> Result<Job, ApiError> + Send + 'static,
-) -> Result<(Job, Option<Arc<Compiled>>, Claim), ApiError> {
-    let (mut job, claim) = from_body(state, caller, request, read, Job::held_bytes).await?;
-    let Some(source) = job.grammar.take() else { return Ok((job, None, claim)) };
-    let compiled = state.grammars.compile(&caller.tenant.name, source).await;
-    let compiled = compiled.map_err(|refusal| ApiError::of_grammar(refusal, job.schemas))?;
-    Ok((job, Some(compiled), claim))
+    read: impl FnOnce(Fields, &Model) -> Read + Send + 'static,
+) -> Result<(Task, Option<Arc<Compiled>>, Claim), ApiError> {
+    let (mut task, claim) = from_body(state, caller, request, read, held_bytes).await?;
+    let mut compiled = None;
+    for source in std::mem::take(&mut task.0.grammars) {
+        compiled = Some(state.grammars.compile(&caller.tenant.name, source).await);
+        // Only a refusal that every server would give may change the grammar, and so the answer.
+        if !matches!(compiled, Some(Err(Refusal::Schema(_)))) {
+            break;
+        }
+    }
+    let compiled = compiled.transpose().map_err(|why| ApiError::of_grammar(why, task.0.schemas))?;
+    Ok((task, compiled, claim))
+}
+
+pub(super) fn held_bytes((job, dialect): &Task, model: &Model) -> usize {
+    job.held_bytes(model) + dialect.held_bytes()
 }
 
 /// A reply that needs no engine.
@@ -41,7 +52,7 @@ pub(super) async fn reply(
 
 /// Reads the request's JSON body, and gives its fields to `work` on a thread that may block. The
 /// claim that covered the body then covers the result, which takes `held` bytes.
-async fn from_body<T: Send + 'static>(
+pub(super) async fn from_body<T: Send + 'static>(
     state: &Arc<State>,
     caller: &Caller,
     request: Request,
@@ -49,7 +60,7 @@ async fn from_body<T: Send + 'static>(
     held: fn(&T, &Model) -> usize,
 ) -> Result<(T, Claim), ApiError> {
     let (room, tenant) = (&state.room, &caller.tenant.name);
-    let limit = limits::body_bytes(Model::of(state).window);
+    let limit = limits::body_bytes(Model::of(state, None).window);
     let size = match request.body().size_hint().exact() {
         // It is refused unread, so it need not wait.
         Some(declared) if declared > limit as u64 => 0,
@@ -59,10 +70,10 @@ async fn from_body<T: Send + 'static>(
     let (coding, mut claim) = (body::coding(request.headers()), room.memory.claim(tenant));
     let bytes = body::read(request, limit, &mut claim).await?;
     let turn = room.workspace.turn(tenant, limits::preparation_bytes(bytes.len())).await;
-    let state = state.clone();
+    let (state, tenant) = (state.clone(), caller.tenant.clone());
     // The turns and the claim go with the work, which cannot be stopped if the client leaves.
     let task = tokio::task::spawn_blocking(move || {
-        let (_turns, model) = ((turn, body_turn), Model::of(&state));
+        let (_turns, model) = ((turn, body_turn), Model::of(&state, Some(&tenant)));
         let fields = body::parse(&bytes, coding, model.window)?;
         drop(bytes);
         let result = work(fields, &model)?;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use axum::http::HeaderValue;
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
 use plimsoll_capacity::{Bytes, Hosting};
@@ -21,7 +22,7 @@ use super::flags::{self, positive_time, time};
 use crate::deployment::{Deployment, Workers};
 use crate::descriptors::Shares;
 use crate::grammars::{self, Grammars, Nursery};
-use crate::http::{Limits, Listener};
+use crate::http::{self, Limits, Listener};
 use crate::logging;
 use crate::model::{LoadOptions, cores};
 use crate::room::Room;
@@ -53,6 +54,9 @@ pub struct Args {
     /// Serve beyond loopback without keys
     #[arg(long, help_heading = "Isolation")]
     no_auth: bool,
+    /// Let pages from these origins call the API in a browser; * is any
+    #[arg(long, value_name = "ORIGIN", num_args = 1.., value_delimiter = ',', value_parser = http::origin, help_heading = "Isolation")]
+    cors_origin: Vec<HeaderValue>,
     /// A PEM certificate chain, for HTTPS
     #[arg(long, value_name = "FILE", requires = "tls_key", help_heading = "Isolation")]
     tls_cert: Option<PathBuf>,
@@ -173,7 +177,7 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
 
     let audit = audit.map(|opened| AuditLog::start(opened, args.audit_on_error).map(Arc::new));
     let audit = audit.transpose()?;
-    let guards = Guards { keys, audit: audit.clone(), sandbox };
+    let guards = Guards { keys, audit: audit.clone(), sandbox, origins: args.cors_origin.clone() };
     let mut state =
         State::new(deployment, model, identity, args.names(deployment), guards, room, grammars);
     tracing::info!(

@@ -14,10 +14,12 @@ use super::body::{Counted, InFlight};
 use super::connection::Surplus;
 use super::open;
 use super::seats::{Occupied, Seat};
+use crate::api::{ANTHROPIC_VERSION, Errors};
 use crate::room::{Refusal, Shortage};
 use crate::state::{Caller, State};
 
 const REQUEST_ID: &str = "x-request-id";
+const API_KEY: &str = "x-api-key";
 
 pub(super) async fn pass(
     Shared(state): Shared<Arc<State>>,
@@ -28,6 +30,10 @@ pub(super) async fn pass(
     // The route's pattern is ours. The path is the client's text, and is never logged.
     let route = request.extensions().get::<MatchedPath>().cloned();
     let route = route.as_ref().map_or("none", MatchedPath::as_str);
+    let key = authenticate(&state, request.headers());
+    if let Ok((key, _)) = &key {
+        request.extensions_mut().insert(key.tenant.clone());
+    }
     if open::PATHS.contains(&route) && matches!(*request.method(), Method::GET | Method::HEAD) {
         return next.run(request).await;
     }
@@ -41,12 +47,13 @@ pub(super) async fn pass(
     // Counted before the look at draining, so that a drain either waits for it or refuses it.
     let in_flight = Counted::new(&state.metrics.in_flight);
 
-    let key = authenticate(&state, request.headers());
+    let errors = Errors::of(request.uri().path());
+    let is_anthropics = request.headers().contains_key(ANTHROPIC_VERSION);
     let tenant = key.as_ref().ok().map(|(key, _)| key.tenant.name.clone());
     let tickets = tenant.as_ref().and_then(|tenant| state.split.watch(tenant, &mut request));
     let seated = key.and_then(|key| Ok((seat(&state, &request, &key.0.tenant)?, key)));
     let mut occupied = None;
-    let mut response = match seated {
+    let response = match seated {
         Ok((seat, (Key { tenant, id: key_id }, secret))) => {
             occupied = Some(seat);
             let request_id = request_id.clone();
@@ -57,6 +64,7 @@ pub(super) async fn pass(
         Err((status, code, message)) => super::refuse(request, status, code, &message).await,
     };
 
+    let mut response = errors.write(response);
     let status = response.status().as_u16();
     state.metrics.responses.get_or_create(&[("status", status)]).inc();
     let (request_id, tenant) = (&*request_id, tenant.as_deref());
@@ -65,7 +73,9 @@ pub(super) async fn pass(
     } else {
         tracing::debug!(request_id, tenant, route, status, "responded");
     }
-    response.headers_mut().insert(REQUEST_ID, request_id.parse().expect("hex is a header value"));
+    for name in [REQUEST_ID].into_iter().chain(is_anthropics.then_some("request-id")) {
+        response.headers_mut().insert(name, request_id.parse().expect("hex is a header value"));
+    }
     response.extensions_mut().insert(InFlight { _held: Arc::new((in_flight, occupied)) });
     response
 }
@@ -75,8 +85,9 @@ fn authenticate(state: &State, headers: &HeaderMap) -> Result<(Key, Option<Diges
         return Ok((Key { tenant: Tenant::named("anonymous"), id: "none".into() }, None));
     };
     let refusal = |message: &str| (StatusCode::UNAUTHORIZED, "invalid_api_key", message.into());
-    let secret =
-        bearer(headers).ok_or_else(|| refusal("send one key, as `Authorization: Bearer KEY`"))?;
+    let secret = secret(headers).ok_or_else(|| {
+        refusal("send one key, as `Authorization: Bearer KEY` or `x-api-key: KEY`")
+    })?;
     let secret = Digest::of(secret);
     let key =
         keys.current().find(&secret).cloned().ok_or_else(|| refusal("the API key is not valid"))?;
@@ -89,11 +100,18 @@ fn is_key(state: &State, text: &str) -> bool {
     keys.is_some_and(|keys| keys.current().find(&Digest::of(text.as_bytes())).is_some())
 }
 
-/// With two headers, a gateway and this server might each believe a different one.
-fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
-    let mut values = headers.get_all(header::AUTHORIZATION).iter();
-    let (Some(value), None) = (values.next(), values.next()) else { return None };
-    let (scheme, secret) = value.as_bytes().split_at_checked("bearer ".len())?;
+/// With two headers, a gateway and this server might each believe a different one. So there is
+/// one of a kind, and `x-api-key` counts only where there is no `Authorization`.
+fn secret(headers: &HeaderMap) -> Option<&[u8]> {
+    let only = |name: &str| {
+        let mut values = headers.get_all(name).iter();
+        values.next().filter(|_| values.next().is_none()).map(|value| value.as_bytes())
+    };
+    if !headers.contains_key(header::AUTHORIZATION) {
+        return only(API_KEY).map(<[u8]>::trim_ascii);
+    }
+    let (scheme, secret) =
+        only(header::AUTHORIZATION.as_str())?.split_at_checked("bearer ".len())?;
     scheme.eq_ignore_ascii_case(b"bearer ").then(|| secret.trim_ascii())
 }
 
@@ -126,11 +144,22 @@ mod tests {
 
     #[test]
     fn a_key_is_exactly_one_bearer_token() {
-        let secret = |values| bearer(&headers("authorization", values)).map(<[u8]>::to_vec);
+        let secret = |values| secret(&headers("authorization", values)).map(<[u8]>::to_vec);
         assert_eq!(secret(&["bearer  k "]), Some(b"k".to_vec()));
         for wrong in [&[][..], &["k"], &["Basic kkkk"], &["Bearerkk"], &["Bearer k", "Bearer j"]] {
             assert_eq!(secret(wrong), None);
         }
+    }
+
+    #[test]
+    fn an_api_key_header_counts_only_alone() {
+        let mut both = headers(API_KEY, &["k"]);
+        assert_eq!(
+            (secret(&both), secret(&headers(API_KEY, &["k", "j"]))),
+            (Some(&b"k"[..]), None)
+        );
+        both.extend(headers("authorization", &["Bearer j"]));
+        assert_eq!(secret(&both), Some(&b"j"[..]));
     }
 
     #[test]

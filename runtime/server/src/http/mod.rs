@@ -2,6 +2,7 @@
 
 mod body;
 mod connection;
+mod cors;
 mod gate;
 mod listener;
 mod open;
@@ -16,6 +17,7 @@ use axum::http::StatusCode;
 use axum::middleware::from_fn_with_state;
 use axum::response::Response;
 
+pub use cors::origin;
 pub use listener::{Limits, Listener};
 
 use crate::api;
@@ -30,16 +32,18 @@ fn router(state: Arc<State>) -> Router {
         let message = "this route does not take that method";
         refuse(request, StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message).await
     };
-    (api::routes().merge(api::open_routes()).merge(open::routes()))
+    let router = (api::routes().merge(api::open_routes()).merge(open::routes()))
         .method_not_allowed_fallback(wrong_method)
         .fallback(not_found)
         .layer(from_fn_with_state(state.clone(), gate::pass))
-        .with_state(state)
+        .with_state(state.clone());
+    let origins = &state.guards.origins;
+    if origins.is_empty() { router } else { router.layer(cors::layer(origins)) }
 }
 
 /// Answers a request that no route will read, and leaves its connection fit for the next.
 async fn refuse(request: Request, status: StatusCode, code: &'static str, why: &str) -> Response {
-    let response = api::refusal(request.uri().path(), status, code, why);
+    let response = api::refusal(status, code, why);
     body::discard(request).await;
     response
 }

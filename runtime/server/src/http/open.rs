@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::State as Shared;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
@@ -14,11 +14,27 @@ use crate::metrics;
 use crate::state::State;
 
 /// The only routes that need no key, and only to be read. A new route is closed until it is here.
-pub(super) const PATHS: [&str; 5] = ["/health", "/live", "/version", "/metrics", "/v1/models"];
+pub(super) const PATHS: &[&str] = &[
+    "/health",
+    "/health_generate",
+    "/ready",
+    "/live",
+    "/version",
+    "/metrics",
+    "/v1/models",
+    "/v1/loads",
+    "/model_info",
+    "/get_model_info",
+    "/server_info",
+    "/get_server_info",
+];
 
 pub(super) fn routes() -> Router<Arc<State>> {
     Router::new()
         .route("/health", get(health))
+        // SGLang's names. The canaries already generate, so a probe need not.
+        .route("/health_generate", get(health))
+        .route("/ready", get(health))
         .route("/live", get(live))
         .route("/version", get(version))
         .route("/metrics", get(scrape))
@@ -55,9 +71,10 @@ async fn version(Shared(state): Shared<Arc<State>>) -> Json<Value> {
     }))
 }
 
-async fn scrape(Shared(state): Shared<Arc<State>>) -> Response {
-    match metrics::render(&state) {
-        Ok(text) => ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text).into_response(),
+async fn scrape(Shared(state): Shared<Arc<State>>, headers: HeaderMap) -> Response {
+    let accepted = headers.get(header::ACCEPT).and_then(|value| value.to_str().ok());
+    match metrics::render(&state, accepted.unwrap_or_default()) {
+        Ok((kind, text)) => ([(header::CONTENT_TYPE, kind)], text).into_response(),
         Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }
 }

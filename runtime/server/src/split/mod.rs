@@ -101,11 +101,13 @@ impl Split {
         Caller { tenant, tickets, .. }: &Caller,
         requests: Vec<Request>,
         params: Option<&Value>,
-        streamed: bool,
+        takes_tickets: bool,
     ) -> Result<(Admitted, Option<Offer>), Rejection> {
         match self {
             // This is how a gateway asks for a prefill. Any other request is simply answered.
-            Split::Prefill(prefill) if !streamed && requests.iter().all(|r| r.max_tokens == 1) => {
+            Split::Prefill(prefill)
+                if takes_tickets && requests.iter().all(|r| r.max_tokens == 1) =>
+            {
                 let mut admitted = engine.admit(tenant, requests)?;
                 let offer = prefill.offer(tenant, &mut admitted);
                 Ok((admitted, Some(offer)))

@@ -1,8 +1,8 @@
 //! Rewrites GBNF, the notation of llama.cpp and XGrammar, in Lark.
 //!
 //! GBNF has no lexer and llguidance has a greedy one, so the two agree only where that has no
-//! choice. A grammar without recursion becomes a single terminal, which is also quickest. In any
-//! other, each character is a terminal.
+//! choice. A grammar without recursion becomes a single terminal. In any other, each character is
+//! a terminal.
 
 use std::collections::HashMap;
 use std::iter::Peekable;

@@ -55,15 +55,30 @@ fn only_the_declared_routes_are_open_and_they_name_no_tenant() {
     let server =
         Fixture::cpu("llama").serve(&["--keys", &dir.replace("keys", "tenant-ann ann-secret")]);
     assert_eq!(status(&server, "ann-secret"), 200);
-    for path in ["/health", "/live", "/version", "/metrics", "/v1/models"] {
+    let sglangs = ["/health_generate", "/ready", "/v1/loads", "/model_info", "/get_server_info"];
+    for path in
+        ["/health", "/live", "/version", "/metrics", "/v1/models"].into_iter().chain(sglangs)
+    {
         let (status, body) = server.client.get(path);
         assert!(status == 200 && !body.contains("tenant-ann"), "{path}: {body}");
         assert_eq!(server.client.post(path, &json!({})).0, 401, "{path}");
     }
     let account = "/client/v4/accounts/a/ai";
     let (run, models) = (format!("{account}/run/llama"), format!("{account}/v1/models"));
-    let api =
-        ["/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize", &run, &models];
+    let api = [
+        "/v1/completions",
+        "/v1/chat/completions",
+        "/tokenize",
+        "/detokenize",
+        &run,
+        &models,
+        "/v1/responses",
+        "/v1/messages",
+        "/v1/messages/count_tokens",
+        "/generate",
+        "/flush_cache",
+        "/abort_request",
+    ];
     for path in
         api.into_iter().chain(["/", "/health/", "/healthz", "/v1/models/llama", "//metrics"])
     {

@@ -1,118 +1,160 @@
-//! A chat request's conversation: its messages, its tools and the form that its reply must take.
+//! A conversation in any dialect: its messages, its tools and the form that its reply must take.
 
 use std::sync::Arc;
 
-use plimsoll_text::{Calls, Chat, Message, ReplyParser, Role, Shape, Tool};
-use serde_json::{Map, Value};
+use plimsoll_text::{Calls, Chat, Message, ReplyParser, Shape, Source, Thinking, Tool};
+use serde_json::{Map, json};
 
 use super::held::json_bytes;
-use super::tools::{self, Offer};
-use super::{Dialect, Fields, Job, Model, Options, Prompt, messages};
+use super::reasoning::Switch;
+use super::{Answer, Fields, Job, Model, Options, Prompt, Reasoning, Tools, answer, messages};
 use crate::api::error::ApiError;
 
+/// What a dialect has read from its own fields.
+pub(in crate::api) struct Said {
+    /// The field that held the messages.
+    pub input: &'static str,
+    pub messages: Vec<Message>,
+    pub tools: Tools,
+    pub answer: Option<Answer>,
+    pub reasoning: Reasoning,
+    /// The reply continues the last message, unless the request says otherwise.
+    pub is_open: bool,
+}
+
 pub(in crate::api) struct Conversation {
+    input: &'static str,
     chat: Chat,
-    offer: Option<Offer>,
-    schema: Option<Value>,
+    offer: Option<super::Offer>,
+    answer: Option<Answer>,
+    switch: Switch,
+    is_open: bool,
 }
 
 impl Conversation {
+    /// From the fields of OpenAI's chat.
     pub fn read(fields: &mut Fields, model: &Model) -> Result<Conversation, ApiError> {
-        Conversation::around(messages::read(fields, model.window)?, fields, model)
+        Conversation::around("messages", messages::read(fields, model.window)?, fields, model)
     }
 
-    /// A conversation of one user's message.
-    pub(super) fn of_prompt(
-        prompt: &str,
-        fields: &mut Fields,
-        model: &Model,
-    ) -> Result<Conversation, ApiError> {
-        Conversation::around(vec![Message::new(Role::User, prompt)], fields, model)
-    }
-
-    fn around(
+    /// From the fields of OpenAI's chat, other than its messages.
+    pub fn around(
+        input: &'static str,
         messages: Vec<Message>,
         fields: &mut Fields,
         model: &Model,
     ) -> Result<Conversation, ApiError> {
-        let (tools, offer) = tools::read(fields)?;
-        let chat = Chat {
-            messages,
-            tools,
-            variables: variables(fields, model)?,
-            omit_generation_prompt: !fields.take("add_generation_prompt")?.unwrap_or(true),
-        };
-        Ok(Conversation { chat, offer, schema: tools::response_schema(fields)? })
+        let (tools, mut reasoning) = (Tools::read(fields)?, Reasoning::default());
+        reasoning.thinking(fields)?;
+        reasoning.effort(fields, "reasoning_effort", model)?;
+        let said = Said { input, messages, tools, answer: None, reasoning, is_open: false };
+        Conversation::new(said, fields, model)
     }
 
-    pub(super) fn is_structured(&self) -> bool {
-        self.schema.is_some()
-    }
-
-    /// `input` is the field that errors name.
-    pub fn encode(&self, model: &Model, input: &str) -> Result<Prompt, ApiError> {
-        let ids = model.text.encode_chat(&self.chat, model.window);
-        ids.map(Prompt::of_ids).map_err(|error| ApiError::of_text(error, input))
-    }
-
-    pub(super) fn into_job(
-        self,
-        dialect: Dialect,
-        name: String,
-        options: Options,
-        input: &'static str,
-        model: &Model,
-    ) -> Result<Job, ApiError> {
-        let prompt = self.encode(model, input)?;
-        let thinking = model.text.thinking_after(&prompt.ids);
-        let mut job = Job::plain(dialect, name, vec![prompt], options);
-        (job.input, job.continues, job.parser) = (input, false, ReplyParser::new(thinking));
-
-        let callable: Arc<[Tool]> = match &self.offer {
-            Some(offer) => self.chat.tools.into_iter().filter(|tool| offer.allows(tool)).collect(),
-            None => Arc::default(),
-        };
-        let calls = self.offer.map(|Offer { required, parallel, .. }| Calls {
-            tools: &callable,
-            required,
-            parallel,
-        });
-        if let Some(Calls { parallel, .. }) = calls {
-            job.parser =
-                job.parser.with_tools(model.text.tool_format(), callable.clone(), parallel);
-            job.single_call = !parallel;
-            job.tool_bytes = callable.iter().map(|tool| json_bytes(&tool.definition)).sum();
+    /// Also takes the extensions that every dialect has.
+    pub fn new(said: Said, fields: &mut Fields, model: &Model) -> Result<Conversation, ApiError> {
+        let Said { input, messages, tools, answer, reasoning, is_open } = said;
+        if messages.is_empty() {
+            return Err(fields.invalid(input, "must hold at least one message"));
         }
+        let mut variables: Map<_, _> = fields.take("chat_template_kwargs")?.unwrap_or_default();
+        let switch = reasoning.apply(&mut variables, model);
+        let is_open = fields.take("continue_final_message")?.unwrap_or(is_open);
+        let opens_turn = fields.take("add_generation_prompt")?.unwrap_or(!is_open);
+        if is_open && opens_turn {
+            let complaint = "cannot be true while the last message is continued";
+            return Err(fields.invalid("add_generation_prompt", complaint));
+        }
+        let Tools { shown: tools, offer } = tools;
+        let chat = Chat { messages, tools, variables, omit_generation_prompt: !opens_turn };
+        Ok(Conversation {
+            input,
+            chat,
+            offer,
+            answer: Answer::read(fields, answer)?,
+            switch,
+            is_open,
+        })
+    }
 
-        let enforced = |tool: &&Tool| calls.is_some_and(|calls| calls.required) || tool.is_strict();
-        let enforced: Vec<&Value> =
-            callable.iter().filter(enforced).map(Tool::parameters).collect();
-        if self.schema.is_some() || !enforced.is_empty() {
-            if !enforced.is_empty() {
-                job.schemas = "tools";
+    /// Whether its answer is JSON.
+    pub fn is_structured(&self) -> bool {
+        self.answer.as_ref().and_then(Answer::schema).is_some()
+    }
+
+    /// The prompt, and whether the reply to it starts with reasoning.
+    pub fn encode(&self, model: &Model) -> Result<(Prompt, Thinking), ApiError> {
+        let (text, refused) = (model.text, |error| ApiError::of_text(error, self.input));
+        if let Some(last) = self.chat.messages.last().filter(|_| self.is_open) {
+            let ids = text.encode_open_chat(&self.chat, model.window).map_err(refused)?;
+            let thinking = match &*last.content {
+                begun if text.reasons() && !begun.is_empty() => Thinking::within(begun),
+                _ => text.thinking_after(&ids),
+            };
+            return Ok((Prompt::of_ids(ids), thinking));
+        }
+        let mut ids = text.encode_chat(&self.chat, model.window).map_err(refused)?;
+        let thinking = match (text.thinking_after(&ids), &self.switch) {
+            // The template opens reasoning whatever it is told, so the prompt closes it again.
+            (Thinking::Yes, Switch::Off { .. }) => {
+                ids.extend(text.end_of_reasoning().map_err(refused)?);
+                Thinking::No
             }
-            tools::check_size(enforced.into_iter().chain(&self.schema), job.schemas)?;
-            job.constrain(&Shape { thinking, answer: self.schema.as_ref(), calls }, model)?;
+            (Thinking::Maybe, Switch::Off { insisted_by: Some(param) }) => {
+                return Err(ApiError::invalid(param, "cannot turn this model's thinking off"));
+            }
+            (thinking, _) => thinking,
+        };
+        Ok((Prompt::of_ids(ids), thinking))
+    }
+
+    pub fn into_job(self, name: String, options: Options, model: &Model) -> Result<Job, ApiError> {
+        let (prompt, thinking) = self.encode(model)?;
+        let mut job = Job::plain(name, self.input, vec![prompt], options);
+        (job.continues, job.parser) = (self.is_open, ReplyParser::new(thinking));
+        let shape = Shape { thinking, ..Shape::default() };
+        let Some(offer) = self.offer else { return job.shaped(shape, self.answer.as_ref(), model) };
+
+        let tools: Arc<[Tool]> =
+            self.chat.tools.into_iter().filter(|it| offer.allows(it)).collect();
+        job.parser = job.parser.with_tools(model.text.tool_format(), tools.clone(), offer.parallel);
+        job.single_call = !offer.parallel;
+        job.tool_bytes = tools.iter().map(|tool| json_bytes(&tool.definition)).sum();
+        let calls = Calls { tools: &tools, required: offer.required, parallel: offer.parallel };
+        let shape = Shape { calls: Some(calls), ..shape };
+        if !(offer.required || offer.only.is_some() || tools.iter().any(Tool::is_strict)) {
+            return job.shaped(shape, self.answer.as_ref(), model);
         }
-        job.checked(model.window)
+
+        let source = |tools: &[Tool]| {
+            with_calls(Calls { tools, ..calls }, thinking, self.answer.as_ref(), model)
+        };
+        job.schemas = "tools";
+        job.grammars = if offer.required && !tools.iter().all(Tool::is_strict) {
+            let loose = source(&tools.iter().map(loosened).collect::<Vec<_>>())?;
+            source(&tools).into_iter().chain([loose]).collect()
+        } else {
+            vec![source(&tools)?]
+        };
+        job.checked(model)
     }
 }
 
-fn variables(fields: &mut Fields, model: &Model) -> Result<Map<String, Value>, ApiError> {
-    let mut variables: Map<_, _> = fields.take("chat_template_kwargs")?.unwrap_or_default();
-    let reads = |variable| model.text.template_mentions(variable);
-    match fields.take::<String>("reasoning_effort")?.as_deref() {
-        None => {}
-        Some("none") if reads("enable_thinking") => {
-            variables.entry("enable_thinking").or_insert(false.into());
-        }
-        Some(effort) if reads("reasoning_effort") => {
-            variables.entry("reasoning_effort").or_insert(effort.into());
-        }
-        Some("none") if !model.text.reasons() => {}
-        Some(_) => {
-            return Err(fields.invalid("reasoning_effort", "cannot be set so for this model"));
-        }
-    }
-    Ok(variables)
+fn with_calls(
+    calls: Calls,
+    thinking: Thinking,
+    answer: Option<&Answer>,
+    model: &Model,
+) -> Result<Source, ApiError> {
+    let enforced = calls.tools.iter().filter(|tool| calls.required || tool.is_strict());
+    let schemas = enforced.map(Tool::parameters).chain(answer.and_then(Answer::schema));
+    answer::check_size(schemas.map(|schema| schema.to_string().len()).sum(), "tools")?;
+    answer::source(Shape { thinking, answer: None, calls: Some(calls) }, answer, "tools", model)
+}
+
+/// A tool that is not strict is never refused for its schema: at worst it takes any object.
+fn loosened(tool: &Tool) -> Tool {
+    let open = || json!({"function": {"parameters": {"type": "object"}}});
+    let definition = if tool.is_strict() { tool.definition.clone() } else { open() };
+    Tool { name: tool.name.clone(), definition }
 }

@@ -1,6 +1,7 @@
-//! The options that every generating route shares.
+//! How a prompt's replies are chosen, and where they end.
 
 use plimsoll_engine::Sampling;
+use plimsoll_engine::step::MAX_TOP;
 use plimsoll_text::Stops;
 use serde_json::{Map, Value};
 
@@ -10,7 +11,7 @@ use crate::api::error::ApiError;
 use crate::api::limits;
 
 /// Where routes differ.
-pub(super) struct Conventions {
+pub(in crate::api) struct Conventions {
     /// `None` leaves the default to the checkpoint.
     pub temperature: Option<f32>,
     pub max_temperature: f64,
@@ -19,14 +20,22 @@ pub(super) struct Conventions {
     pub min_max_tokens: u32,
 }
 
-/// How to generate, and what to report.
-pub(in crate::api) struct Options {
+impl Conventions {
+    pub const CHAT: Conventions = Conventions {
+        temperature: None,
+        max_temperature: 2.0,
+        max_tokens: None,
+        min_max_tokens: 1,
+    };
+}
+
+pub(in crate::api) struct Decoding {
     pub n: u32,
     /// The client's limit on a reply, which must fit the window.
     pub asked_tokens: Option<u32>,
     /// The limit otherwise, which is lowered to fit.
-    default_tokens: u32,
-    /// Never enforced, so it is refused unless the reply cannot be shorter.
+    pub default_tokens: u32,
+    /// No stop counts until the reply has this many tokens.
     pub min_tokens: u32,
     /// Its `seed` and `choice` are set for each sequence.
     pub sampling: Sampling,
@@ -34,46 +43,26 @@ pub(in crate::api) struct Options {
     pub stops: Stops,
     pub stop_bytes: usize,
     pub stop_tokens: Vec<u32>,
-    pub cache_salt: Option<String>,
-    /// A gateway's prefill-to-decode hand-off, as it arrived.
-    pub kv_transfer_params: Option<Value>,
-
-    pub stream: bool,
-    pub stream_usage: bool,
-    pub stream_padding: bool,
-    pub echo: bool,
-    /// The number of alternatives to report with each log-probability.
-    pub logprobs: Option<u8>,
-    pub token_ids: bool,
+    /// The text has the stop that ended it, and special tokens' markers.
+    pub keeps_stop: bool,
     pub special_tokens: bool,
 }
 
-impl Options {
-    pub(super) fn read(
+impl Decoding {
+    pub fn read(
         fields: &mut Fields,
         model: &Model,
         conventions: &Conventions,
-    ) -> Result<Options, ApiError> {
-        let stream = fields.take("stream")?.unwrap_or(false);
-        let (mut stream_usage, mut stream_padding) = (false, true);
-        if let Some(mut options) = fields.object("stream_options")? {
-            stream_usage = options.take("include_usage")?.unwrap_or(false);
-            stream_padding = options.take("include_obfuscation")?.unwrap_or(true);
-            options.finish()?;
-        }
-
+    ) -> Result<Decoding, ApiError> {
+        // SGLang's and llama.cpp's names.
+        fields.rename("no_stop_trim", "include_stop_str_in_output")?;
+        fields.rename("repeat_penalty", "repetition_penalty")?;
         let lengths = conventions.min_max_tokens..=u32::MAX;
         let older = fields.within("max_tokens", lengths.clone())?;
         let stops = stops(fields)?;
-        let stop_tokens = stop_tokens(fields, model)?;
-        let cache_salt: Option<String> = fields.take("cache_salt")?;
-        if cache_salt.as_ref().is_some_and(|salt| salt.len() > limits::CACHE_SALT_BYTES) {
-            let limit = limits::CACHE_SALT_BYTES;
-            return Err(fields.invalid("cache_salt", format!("must be at most {limit} bytes")));
-        }
         let seeds = i128::from(i64::MIN)..=i128::from(u64::MAX);
         let default_tokens = conventions.max_tokens.or(model.text.defaults.max_tokens);
-        Ok(Options {
+        Ok(Decoding {
             n: fields.within("n", 1..=limits::N)?.unwrap_or(1),
             asked_tokens: fields.within("max_completion_tokens", lengths)?.or(older),
             default_tokens: default_tokens.unwrap_or(u32::MAX),
@@ -82,15 +71,8 @@ impl Options {
             seed: fields.within("seed", seeds)?.map(|seed| seed as u64),
             stops: Stops::new(&stops),
             stop_bytes: stops.iter().map(String::len).sum(),
-            stop_tokens,
-            cache_salt,
-            kv_transfer_params: fields.take("kv_transfer_params")?,
-            stream,
-            stream_usage,
-            stream_padding,
-            echo: false,
-            logprobs: None,
-            token_ids: fields.take("return_token_ids")?.unwrap_or(false),
+            stop_tokens: stop_tokens(fields, model)?,
+            keeps_stop: fields.take("include_stop_str_in_output")?.unwrap_or(false),
             special_tokens: !fields.take("skip_special_tokens")?.unwrap_or(true),
         })
     }
@@ -160,13 +142,13 @@ fn stops(fields: &mut Fields) -> Result<Vec<String>, ApiError> {
         Some(Value::String(single)) => Some(vec![single]),
         Some(list) => Vec::<String>::from_json(list),
     };
-    let fits = |stop: &String| (1..=limits::STOP_BYTES).contains(&stop.len());
+    let fits = |stop: &String| stop.len() <= limits::STOP_BYTES;
     match strings.filter(|all| all.len() <= limits::STOPS && all.iter().all(fits)) {
         Some(strings) => Ok(strings),
         None => {
             let (count, bytes) = (limits::STOPS, limits::STOP_BYTES);
             let complaint =
-                format!("must be a string or up to {count} strings, of 1 to {bytes} bytes each");
+                format!("must be a string or up to {count} strings, of at most {bytes} bytes each");
             Err(fields.invalid("stop", complaint))
         }
     }
@@ -182,4 +164,12 @@ fn stop_tokens(fields: &mut Fields, model: &Model) -> Result<Vec<u32>, ApiError>
         tokens.extend(model.text.defaults.eos.iter().filter(|&&token| token < model.vocab));
     }
     Ok(tokens)
+}
+
+/// A number of alternatives to report with each log-probability.
+pub(in crate::api) fn alternatives(
+    fields: &mut Fields,
+    name: &str,
+) -> Result<Option<u8>, ApiError> {
+    Ok(fields.within(name, 0..=MAX_TOP as u32)?.map(|count| count as u8))
 }

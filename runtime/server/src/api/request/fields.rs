@@ -8,18 +8,30 @@ use serde_json::{Map, Value};
 use crate::api::error::ApiError;
 
 /// Fields that cannot change an answer.
-const INERT: [&str; 14] = [
+const INERT: &[&str] = &[
     "user",
     "metadata",
+    "client_metadata",
+    "custom_labels",
     "store",
+    "storage_routing",
     "service_tier",
     "safety_identifier",
+    "session_id",
+    "routing_key",
+    "cache_control",
+    "cache_prompt",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "prediction",
     "request_id",
     "rid",
     "priority",
+    "guided_decoding_backend",
+    "spaces_between_special_tokens",
+    "stream_interval",
+    "verbosity",
     // A gateway's hand-off fields, in the dialect that this server does not use.
     "bootstrap_host",
     "bootstrap_port",
@@ -28,29 +40,39 @@ const INERT: [&str; 14] = [
 
 /// Options that are not implemented, with the JSON of a value that asks for nothing. Clients and
 /// gateways fill these in unasked.
-const NEUTRAL: [(&str, &str); 22] = [
+const NEUTRAL: &[(&str, &str)] = &[
     ("add_special_tokens", "false"),
+    ("background", "false"),
+    ("bad_words", "[]"),
     ("best_of", "1"),
     ("continue_final_message", "false"),
+    ("custom_params", "{}"),
+    ("disable_additional_properties", "false"),
+    ("disable_any_whitespace", "false"),
     ("echo", "false"),
     ("function_call", r#""none""#),
     ("functions", "[]"),
+    ("include_reasoning", "true"),
     ("include_stop_str_in_output", "false"),
     ("length_penalty", "1"),
     ("length_penalty", "1.0"),
     ("modalities", r#"["text"]"#),
     ("no_stop_trim", "false"),
     ("raw", "false"),
+    ("return_bytes", "false"),
+    ("return_entropy", "false"),
     ("return_hidden_states", "false"),
+    ("return_prompt_token_ids", "false"),
+    ("return_routed_experts", "false"),
+    ("return_token_ids", "false"),
     ("return_token_strs", "false"),
     ("return_tokens_as_token_ids", "false"),
     ("separate_reasoning", "true"),
-    ("spaces_between_special_tokens", "true"),
+    ("stop_regex", "[]"),
     ("stream_reasoning", "true"),
     ("suffix", r#""""#),
-    ("use_beam_search", "false"),
-    ("verbosity", r#""medium""#),
     ("top_logprobs", "0"),
+    ("use_beam_search", "false"),
 ];
 
 /// The fields of an object that nobody has taken yet. A `null` counts as absent.
@@ -58,6 +80,8 @@ pub(in crate::api) struct Fields {
     /// Where the object is, such as `messages[2]`; empty for the body itself.
     path: String,
     map: Map<String, Value>,
+    /// What the client called each field that was renamed.
+    renamed: Vec<(&'static str, &'static str)>,
 }
 
 /// A type that a field may have.
@@ -68,19 +92,20 @@ pub(in crate::api) trait Field: Sized {
 
 impl Fields {
     pub fn top(map: Map<String, Value>) -> Fields {
-        Fields { path: String::new(), map }
+        Fields { path: String::new(), map, renamed: Vec::new() }
     }
 
     /// The fields of `value`, which is at `path`.
     pub fn at(path: String, value: Value) -> Result<Fields, ApiError> {
         match value {
-            Value::Object(map) => Ok(Fields { path, map }),
+            Value::Object(map) => Ok(Fields { path, ..Fields::top(map) }),
             _ => Err(ApiError::invalid(&path, "must be an object")),
         }
     }
 
     /// A field's full name.
     pub fn param(&self, name: &str) -> String {
+        let name = self.renamed.iter().find(|(ours, _)| *ours == name).map_or(name, |it| it.1);
         if self.path.is_empty() { name.into() } else { format!("{}.{name}", self.path) }
     }
 
@@ -90,6 +115,39 @@ impl Fields {
 
     pub fn has(&self, name: &str) -> bool {
         self.map.get(name).is_some_and(|value| !value.is_null())
+    }
+
+    pub fn peek(&self, name: &str) -> Option<&Value> {
+        self.map.get(name)
+    }
+
+    /// Lets a field be taken under the name that the shared readers know. Errors keep the client's.
+    pub fn rename(&mut self, theirs: &'static str, ours: &'static str) -> Result<(), ApiError> {
+        let Some(value) = self.take::<Value>(theirs)? else { return Ok(()) };
+        if self.has(ours) && self.map[ours] != value {
+            return Err(self.invalid(theirs, format!("contradicts `{}`", self.param(ours))));
+        }
+        self.map.insert(ours.into(), value);
+        self.renamed.push((ours, theirs));
+        Ok(())
+    }
+
+    /// Lets a list of equal values, one for each prompt, be taken as the one value.
+    pub fn fold_equal(&mut self, name: &str) -> Result<(), ApiError> {
+        let Some(Value::Array(each)) = self.map.get(name) else { return Ok(()) };
+        let first = each.first().filter(|first| each.iter().all(|other| other == *first)).cloned();
+        self.map[name] = first.ok_or_else(|| self.invalid(name, "must be the same for all"))?;
+        Ok(())
+    }
+
+    /// Accepts fields that cannot change an answer.
+    pub fn pass_over(&mut self, names: &[&str]) {
+        names.iter().for_each(|name| _ = self.map.swap_remove(*name));
+    }
+
+    /// Whatever has not been taken.
+    pub fn into_rest(self) -> Value {
+        self.map.into()
     }
 
     pub fn take<T: Field>(&mut self, name: &str) -> Result<Option<T>, ApiError> {

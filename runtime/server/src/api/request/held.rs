@@ -1,8 +1,9 @@
 //! The memory that a job holds from its preparation to its end, before any of its reply.
 
+use plimsoll_text::Source;
 use serde_json::Value;
 
-use super::{Job, Model};
+use super::{Decoding, Job, Model};
 
 /// A prompt token's id, its copy for penalties, and its part of a page's key.
 const TOKEN_BYTES: usize = 10;
@@ -10,24 +11,36 @@ const TOKEN_BYTES: usize = 10;
 const CHOICE_BYTES: usize = 2 << 10;
 /// A stop string's byte and its entry in the scanner's table, which doubles as it grows.
 const STOP_BYTE_BYTES: usize = 17;
+/// A name's place in a list, and what the server adds to it.
+const NAME_BYTES: usize = 128;
 
 impl Job {
     pub fn held_bytes(&self, model: &Model) -> usize {
         let options = &self.options;
-        let scanner = if options.stops.is_empty() { 0 } else { CHOICE_BYTES };
         let salt = options.cache_salt.as_ref().map_or(0, String::len);
-        let choice = CHOICE_BYTES + scanner + salt + 2 * size_of_val(&*options.stop_tokens);
-        let grammar = self.grammar.as_ref().map_or(0, |source| {
+        let choice = |(_, place, _)| {
+            let decoding = options.decoding(place);
+            let scanner = if decoding.stops.is_empty() { 0 } else { CHOICE_BYTES };
+            CHOICE_BYTES + scanner + salt + 3 * size_of_val(&*decoding.stop_tokens)
+        };
+        let decoding = |decoding: &Decoding| {
+            size_of::<Decoding>()
+                + decoding.stop_bytes * STOP_BYTE_BYTES
+                + 3 * size_of_val(&*decoding.sampling.logit_bias)
+        };
+        let grammar = |source: &Source| {
             let text = source.lark.len() + source.schemas.iter().map(String::len).sum::<usize>();
             2 * text + model.vocab as usize / 8
-        });
+        };
+        // Each prompt's name is kept again where it can be aborted.
+        let longest_name = options.names.iter().map(String::len).max().unwrap_or(0);
         self.prompt_tokens() * TOKEN_BYTES
-            + self.choices().count() * choice
-            + options.stop_bytes * STOP_BYTE_BYTES
-            + 3 * size_of_val(&*options.sampling.logit_bias)
+            + self.choices().map(choice).sum::<usize>()
+            + options.decodings.iter().map(decoding).sum::<usize>()
+            + (options.names.len() + self.prompts.len()) * (NAME_BYTES + longest_name)
             + options.kv_transfer_params.as_ref().map_or(0, json_bytes)
             + self.tool_bytes
-            + grammar
+            + self.grammars.iter().map(grammar).sum::<usize>()
     }
 }
 

@@ -4,47 +4,10 @@
 //! differ.
 
 use plimsoll_engine::Token;
-use plimsoll_text::{Delta, Detokenizer, ReplyParser, StopScanner, Tokenizer};
+use plimsoll_text::{Detokenizer, ReplyParser, StopScanner, Tokenizer};
 
+use super::part::{End, Part, Reason, Score, Stop, Usage};
 use crate::api::request::{Job, Prompt};
-
-/// Why a choice ended.
-#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(in crate::api) enum Reason {
-    Stop,
-    Length,
-    ToolCalls,
-}
-
-/// A token and its log-probabilities.
-pub(in crate::api) struct Score {
-    pub id: u32,
-    /// `None` for a prompt's first token.
-    pub logprob: Option<f32>,
-    pub top: Box<[(u32, f32)]>,
-    /// The characters of the choice's text before this token.
-    pub offset: usize,
-}
-
-/// Some or all of a choice.
-#[derive(Default)]
-pub(in crate::api) struct Part {
-    /// A prompt whose text comes before the delta's. It is decoded only as it is written.
-    pub echo: Option<Prompt>,
-    pub delta: Delta,
-    /// Empty unless they were asked for.
-    pub scores: Vec<Score>,
-    pub token_ids: Vec<u32>,
-    pub reason: Option<Reason>,
-}
-
-impl Part {
-    pub fn is_empty(&self) -> bool {
-        let has_tokens = !self.scores.is_empty() || !self.token_ids.is_empty();
-        self.echo.is_none() && self.delta.is_empty() && !has_tokens
-    }
-}
 
 /// The prompt's tokens that have yet to be repeated with their scores.
 struct Echo {
@@ -57,52 +20,58 @@ pub(super) struct Choice {
     part: Part,
     /// Set once it has ended.
     pub reason: Option<Reason>,
+    stop: Option<Stop>,
+    used: Usage,
     echo: Option<Echo>,
     detokenizer: Detokenizer,
     stops: StopScanner,
     stop_tokens: Vec<u32>,
+    keeps_stop: bool,
+    min_tokens: usize,
     parser: ReplyParser,
-    wants_scores: bool,
+    /// For each score of the reply or its echo, and of the prompt, if those are wanted.
+    alternatives: Option<u8>,
+    prompt_alternatives: Option<u8>,
     wants_ids: bool,
     has_called: bool,
     characters: usize,
-    /// For the tokens and text so far, here and in the engine, and for the alternatives in `part`.
+    /// For the tokens and text so far, here and in the engine.
     reply_bytes: usize,
-    alternative_bytes: usize,
     /// Text between the detokenizer and the stops, and between those and the parser.
     decoded: String,
     passed: String,
 }
 
-/// With what the allocator adds.
-fn alternative_bytes(count: usize) -> usize {
-    (count * size_of::<(u32, f32)>()).next_multiple_of(32)
-}
-
 impl Choice {
-    pub fn new(job: &Job, prompt: &Prompt, tokenizer: &Tokenizer) -> Choice {
-        let options = &job.options;
+    pub fn new(job: &Job, prompt: &Prompt, place: usize, tokenizer: &Tokenizer) -> Choice {
+        let (options, decoding) = (&job.options, job.options.decoding(place));
         let opening = Detokenizer::reply(tokenizer);
         let detokenizer = if job.continues { Detokenizer::continuation() } else { opening.clone() };
         let echo = || Echo { prompt: prompt.clone(), next: 0, detokenizer: opening.with_special() };
+        let first = prompt.ids.first().filter(|_| options.prompt_logprobs.is_some());
+        let prompt_scores = Vec::from_iter(first.map(|&id| score(id, None, 0, 0)));
         Choice {
-            part: Part::default(),
+            part: Part { prompt_scores, ..Part::default() },
             reason: None,
+            stop: None,
+            used: Usage { prompt: prompt.ids.len(), ..Usage::default() },
             echo: options.echo.then(echo),
-            detokenizer: if options.special_tokens {
+            detokenizer: if decoding.special_tokens {
                 detokenizer.with_special()
             } else {
                 detokenizer
             },
-            stops: options.stops.scanner(),
-            stop_tokens: options.stop_tokens.clone(),
+            stops: decoding.stops.scanner(),
+            stop_tokens: decoding.stop_tokens.clone(),
+            keeps_stop: decoding.keeps_stop,
+            min_tokens: decoding.min_tokens as usize,
             parser: job.parser.clone(),
-            wants_scores: options.logprobs.is_some(),
+            alternatives: options.logprobs,
+            prompt_alternatives: options.prompt_logprobs,
             wants_ids: options.token_ids,
             has_called: false,
             characters: 0,
             reply_bytes: 0,
-            alternative_bytes: 0,
             decoded: String::new(),
             passed: String::new(),
         }
@@ -111,24 +80,21 @@ impl Choice {
     /// What a job's choices are sure to hold at its end: the scores of prompts that are not streamed.
     pub fn least_bytes(job: &Job, window: usize) -> usize {
         let options = &job.options;
-        let Some(top) = options.logprobs.filter(|_| options.echo && !options.stream) else {
-            return 0;
-        };
+        let lists = [options.logprobs.filter(|_| options.echo), options.prompt_logprobs];
+        let each: usize = lists.into_iter().flatten().map(|top| Score::bytes(top.into())).sum();
         let scores: usize = job.choices().map(|(prompt, ..)| prompt.ids.len().min(window)).sum();
-        scores * (size_of::<Score>() + alternative_bytes(top.into()))
+        if options.stream { 0 } else { scores * each }
     }
 
     /// What it holds that has grown with the reply.
     pub fn held_bytes(&self) -> usize {
-        let Part { scores, token_ids, .. } = &self.part;
-        let lists =
-            scores.capacity() * size_of::<Score>() + token_ids.capacity() * size_of::<u32>();
-        self.reply_bytes + self.alternative_bytes + lists
+        let Part { scores, prompt_scores, token_ids, .. } = &self.part;
+        let scores = Score::list_bytes(scores) + Score::list_bytes(prompt_scores);
+        self.reply_bytes + scores + token_ids.capacity() * size_of::<u32>()
     }
 
     /// What it has gained since it was last taken.
     pub fn take(&mut self) -> Part {
-        self.alternative_bytes = 0;
         if self.reason.is_some() {
             self.reply_bytes = 0;
         }
@@ -137,7 +103,7 @@ impl Choice {
 
     /// Repeats as much of the prompt as waits for no score.
     pub fn begin(&mut self, tokenizer: &Tokenizer) {
-        if let Some(echo) = self.echo.take_if(|_| !self.wants_scores) {
+        if let Some(echo) = self.echo.take_if(|_| self.alternatives.is_none()) {
             self.part.echo = Some(echo.prompt);
         } else if self.echo.as_ref().is_some_and(|echo| echo.next == 0) {
             self.repeat(None, tokenizer);
@@ -148,6 +114,8 @@ impl Choice {
     pub fn scored(&mut self, token: &Token, tokenizer: &Tokenizer) {
         self.begin(tokenizer);
         self.repeat(Some(token), tokenizer);
+        let own = self.prompt_alternatives.map(|top| score(token.id, Some(token), top, 0));
+        self.part.prompt_scores.extend(own);
     }
 
     fn repeat(&mut self, score: Option<&Token>, tokenizer: &Tokenizer) {
@@ -169,30 +137,38 @@ impl Choice {
         self.reply_bytes += 2 * (text.len() - start);
     }
 
-    fn note(&mut self, id: u32, score: Option<&Token>) {
-        if self.wants_scores {
-            let top: Box<[_]> = score.map(|token| token.top().into()).unwrap_or_default();
-            let logprob = score.map(|token| token.logprob);
-            self.alternative_bytes += alternative_bytes(top.len());
-            self.part.scores.push(Score { id, logprob, top, offset: self.characters });
-        }
+    fn note(&mut self, id: u32, token: Option<&Token>) {
+        self.part
+            .scores
+            .extend(self.alternatives.map(|top| score(id, token, top, self.characters)));
     }
 
-    /// Takes the reply's next token, which may end it.
-    pub fn generated(&mut self, token: &Token, tokenizer: &Tokenizer) {
+    /// Takes the reply's next token, which may end it. True if it is part of the reasoning.
+    pub fn generated(&mut self, token: &Token, tokenizer: &Tokenizer) -> bool {
         self.begin(tokenizer);
         self.note(token.id, Some(token));
+        self.used.completion += 1;
         // Lists double as they grow.
         self.reply_bytes += 2 * (size_of::<u32>() + tokenizer.bytes(token.id).len());
         if self.wants_ids {
             self.part.token_ids.push(token.id);
         }
-        if !self.stop_tokens.contains(&token.id) {
+        let is_stop = self.stop_tokens.contains(&token.id);
+        self.stop = is_stop.then_some(Stop::Token(token.id));
+        if self.keeps_stop || !is_stop {
             self.detokenizer.push(tokenizer, token.id, &mut self.decoded);
         }
+        let was_reasoning = self.parser.is_reasoning();
         if self.pass_on() {
             self.close(Reason::Stop);
         }
+        was_reasoning || self.parser.is_reasoning()
+    }
+
+    /// The engine has let go of it, and says how much of its prompt was cached.
+    pub fn settle(&mut self, cached: usize) {
+        let used = Usage { cached, ..self.used };
+        self.part.end = self.reason.map(|reason| End { reason, stop: self.stop.take(), used });
     }
 
     /// The engine has no more tokens.
@@ -206,7 +182,16 @@ impl Choice {
     /// True if the text has ended the reply.
     fn pass_on(&mut self) -> bool {
         self.characters += self.decoded.chars().count();
-        let stopped = self.stops.push(&self.decoded, &mut self.passed);
+        let mut stopped = false;
+        if self.used.completion <= self.min_tokens {
+            self.passed.push_str(&self.decoded);
+        } else {
+            stopped = self.stops.push(&self.decoded, &mut self.passed);
+        }
+        if let Some(stop) = self.stops.found() {
+            self.passed.push_str(if self.keeps_stop { stop } else { "" });
+            self.stop = Some(Stop::Text(stop.into()));
+        }
         self.decoded.clear();
         self.parse();
         stopped || self.parser.is_over()
@@ -225,6 +210,11 @@ impl Choice {
         let called = self.has_called || !self.part.delta.calls.is_empty();
         self.reason =
             Some(if called && reason == Reason::Stop { Reason::ToolCalls } else { reason });
-        self.part.reason = self.reason;
     }
+}
+
+/// The engine reports the most alternatives that any of a job's lists wants.
+fn score(id: u32, token: Option<&Token>, alternatives: u8, offset: usize) -> Score {
+    let top = token.iter().flat_map(|token| token.top()).take(alternatives.into());
+    Score { id, logprob: token.map(|token| token.logprob), top: top.copied().collect(), offset }
 }

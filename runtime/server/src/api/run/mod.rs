@@ -2,41 +2,40 @@
 
 mod choice;
 mod inbox;
+mod live;
+mod part;
+mod submit;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use plimsoll_engine::{Event, Failure, Finish, Request, Sampling, Submitted};
+use plimsoll_engine::{Event, Failure, Finish};
 use plimsoll_handoff::Offer;
 use plimsoll_text::Text;
 
 use super::error::ApiError;
 use super::limits;
-use super::request::{Job, Prompt};
+use super::request::Job;
 use crate::grammars::{Compiled, Guide, Verdict};
 use crate::room::{Claim, Shortage};
 use crate::state::{Caller, Outcome, State};
 use choice::Choice;
 use inbox::{Inbox, Pace};
+use live::Listed;
+use submit::submit;
 
-pub(super) use choice::{Part, Reason, Score};
+pub use live::Live;
+pub(super) use part::{End, Part, Piece, Reason, Score, Stop, Usage};
 
 /// A run's claim grows by this much at a time, so that few tokens touch the ledger.
-const CLAIM_STEP: usize = 4 << 10;
-
-/// The tokens that a request used.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Usage {
-    pub prompt: usize,
-    pub cached: usize,
-    pub completion: usize,
-}
+pub(super) const CLAIM_STEP: usize = 4 << 10;
 
 /// An admitted job, and its choices so far.
 pub(super) struct Run {
     text: Arc<Text>,
-    submitted: Submitted,
+    listed: Listed,
+    reports_abort: bool,
     inbox: Inbox,
     events: VecDeque<(usize, Event)>,
     choices: Vec<Choice>,
@@ -69,9 +68,10 @@ pub(super) async fn start(
     let usage = Usage { prompt: job.prompt_tokens(), ..Usage::default() };
     let recorder = state.record(caller, usage.prompt).await;
     let recorder = recorder.map_err(|error| ApiError::unavailable("unavailable", error))?;
+    let has_stops = job.options.decodings.iter().any(|decoding| !decoding.stops.is_empty());
     let pace = match job.options.stream {
         true => Pace::Streamed,
-        false if job.single_call || !job.options.stops.is_empty() => Pace::EveryToken,
+        false if job.single_call || has_stops => Pace::EveryToken,
         false => Pace::Batched,
     };
     let mut inbox = Inbox::new(recorder, pace, memory.claim(tenant), job_claim);
@@ -82,10 +82,10 @@ pub(super) async fn start(
         Some(Guide::new(compiled, max_tokens, verdict))
     };
     // Admission reads every choice's prompt and biases.
-    let biases = 4 * size_of_val(&*job.options.sampling.logit_bias);
-    let bytes = job.choices().map(|(prompt, ..)| size_of_val(&*prompt.ids) + biases).sum();
+    let biases = |place| 4 * size_of_val(&*job.options.decoding(place).sampling.logit_bias);
+    let bytes = job.choices().map(|(it, place, _)| size_of_val(&*it.ids) + biases(place)).sum();
     let turn = state.room.workspace.turn(tenant, bytes).await;
-    let submitted = turn.run(|| submit(state, caller, job, guide, &inbox));
+    let submitted = turn.run(|| submit(state, caller, job, guide, inbox.sink()));
     if submitted.is_err() {
         inbox.finish(Outcome::Rejected, usage);
         inbox.recorded().await;
@@ -93,17 +93,20 @@ pub(super) async fn start(
     let (submitted, offer) = submitted?;
 
     let tokenizer = &state.text.tokenizer;
-    let choices: Vec<_> =
-        job.choices().map(|(prompt, ..)| Choice::new(job, prompt, tokenizer)).collect();
+    let choices: Vec<_> = job
+        .choices()
+        .map(|(prompt, place, _)| Choice::new(job, prompt, place, tokenizer))
+        .collect();
     Ok(Run {
         text: state.text.clone(),
-        submitted,
+        listed: state.live.list(caller, job, submitted),
+        reports_abort: job.options.reports_abort,
         inbox,
         events: VecDeque::new(),
-        n: job.options.n as usize,
+        n: job.options.n() as usize,
         running: choices.len(),
+        held_bytes: choices.iter().map(Choice::held_bytes).sum(),
         choices,
-        held_bytes: 0,
         claim: memory.claim(tenant),
         verdicts,
         schemas: job.schemas,
@@ -112,55 +115,7 @@ pub(super) async fn start(
     })
 }
 
-/// The one place where a request reaches the engine. Admission alone decides whether it fits.
-fn submit(
-    state: &State,
-    caller: &Caller,
-    job: &Job,
-    guide: impl FnMut(u32) -> Option<Guide>,
-    inbox: &Inbox,
-) -> Result<(Submitted, Option<Offer>), ApiError> {
-    let fresh_seed = getrandom::u64().map_err(ApiError::internal)?;
-    let room = state.engine.window(&caller.tenant) as usize;
-    let (requests, streamed) = (sequences(job, room, fresh_seed, guide), job.options.stream);
-    let kv_transfer_params = job.options.kv_transfer_params.as_ref();
-    let admitted = state.split.admit(&state.engine, caller, requests, kv_transfer_params, streamed);
-    let (admitted, offer) =
-        admitted.map_err(|rejection| ApiError::of_rejection(rejection, job.input))?;
-    Ok((state.engine.submit(admitted, inbox.sink()), offer))
-}
-
-/// With a seed, each prompt of a list is answered as it would be alone. Without one, equal prompts
-/// draw independently.
-fn sequences(
-    job: &Job,
-    room: usize,
-    fresh_seed: u64,
-    mut guide: impl FnMut(u32) -> Option<Guide>,
-) -> Vec<Request> {
-    let options = &job.options;
-    let sequence = |(prompt, place, choice): (&Prompt, usize, u32)| Request {
-        prompt: prompt.ids.clone(),
-        max_tokens: options.max_tokens(prompt, room),
-        score_prompt: options.echo && options.logprobs.is_some(),
-        logprobs: options.logprobs,
-        sampling: Sampling {
-            seed: options.seed.unwrap_or(fresh_seed.wrapping_add(place as u64)),
-            choice,
-            ..options.sampling.clone()
-        },
-        stop_tokens: options.stop_tokens.clone(),
-        cache_salt: options.cache_salt.clone(),
-        constraint: guide(options.max_tokens(prompt, room)).map(|guide| Box::new(guide) as _),
-    };
-    job.choices().map(sequence).collect()
-}
-
 impl Run {
-    pub fn choice_count(&self) -> usize {
-        self.choices.len()
-    }
-
     pub fn is_finished(&self) -> bool {
         self.running == 0
     }
@@ -182,10 +137,18 @@ impl Run {
             self.running = 0;
             self.events.clear();
         } else if self.is_finished() {
-            let cut = self.choices.iter().any(|choice| choice.reason == Some(Reason::Length));
-            self.inbox.finish(if cut { Outcome::Length } else { Outcome::Stop }, self.usage);
+            self.inbox.finish(self.outcome(), self.usage);
         }
         Some(applied.map(|()| index))
+    }
+
+    fn outcome(&self) -> Outcome {
+        let any = |reason| self.choices.iter().any(|choice| choice.reason == Some(reason));
+        match (any(Reason::Abort), any(Reason::Length)) {
+            (true, _) => Outcome::Cancelled,
+            (_, true) => Outcome::Length,
+            _ => Outcome::Stop,
+        }
     }
 
     /// Waits for the audit record of its end, so that no client has a whole reply before that.
@@ -236,9 +199,9 @@ impl Run {
             Event::Token(_) if choice.reason.is_some() => {}
             Event::Token(token) => {
                 self.usage.completion += 1;
-                choice.generated(&token, tokenizer);
+                self.usage.reasoning += usize::from(choice.generated(&token, tokenizer));
                 if choice.reason.is_some() {
-                    self.submitted.cancel(index);
+                    self.listed.cancel(index);
                 }
             }
             Event::Ended(ended) => {
@@ -250,6 +213,14 @@ impl Run {
                     _ if choice.reason.is_some() => {}
                     Ok(Finish::Length) => choice.end(Reason::Length, tokenizer),
                     Ok(Finish::StopToken | Finish::Complete) => choice.end(Reason::Stop, tokenizer),
+                    Ok(Finish::Cancelled) if self.listed.is_aborted(index) => {
+                        if !self.reports_abort {
+                            self.inbox.finish(Outcome::Cancelled, self.usage);
+                            let message = "the request was aborted through /abort_request";
+                            return Err(ApiError::new(StatusCode::BAD_REQUEST, "aborted", message));
+                        }
+                        choice.end(Reason::Abort, tokenizer);
+                    }
                     Ok(Finish::Cancelled) => {
                         let shortage = self.inbox.shortage();
                         return Err(shortage.map_or_else(fell_behind, |it| self.starve(it)));
@@ -263,6 +234,7 @@ impl Run {
                         return Err(error);
                     }
                 }
+                choice.settle(ended.cached_tokens as usize);
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Log-probabilities, in the two shapes that OpenAI gives them.
+//! Log-probabilities, in the shapes that OpenAI and vLLM give them.
 
 use std::borrow::Cow;
 
@@ -10,7 +10,7 @@ use crate::api::run::Score;
 
 /// JSON readers make doubles, so a value is written as the double that equals it exactly. JSON has
 /// no infinity.
-fn exact(logprob: f32) -> f64 {
+pub(in crate::api) fn exact(logprob: f32) -> f64 {
     logprob.max(f32::MIN).into()
 }
 
@@ -28,7 +28,7 @@ fn name(tokenizer: &Tokenizer, id: u32) -> Cow<'_, str> {
 }
 
 /// A list that is serialised as it is computed.
-struct Each<I>(I);
+pub(in crate::api) struct Each<I>(pub I);
 
 impl<I: Iterator<Item: Serialize> + Clone> Serialize for Each<I> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -54,7 +54,7 @@ impl Serialize for Alternatives<'_> {
     }
 }
 
-pub(super) fn for_completion(scores: &[Score], tokenizer: &Tokenizer) -> Object {
+pub(in crate::api) fn for_completion(scores: &[Score], tokenizer: &Tokenizer) -> Object {
     let scores = scores.iter();
     Object::new()
         .with("tokens", Each(scores.clone().map(|score| name(tokenizer, score.id))))
@@ -63,18 +63,52 @@ pub(super) fn for_completion(scores: &[Score], tokenizer: &Tokenizer) -> Object 
         .with("text_offset", Each(scores.map(|score| score.offset)))
 }
 
-pub(super) fn for_chat(scores: &[Score], tokenizer: &Tokenizer) -> Object {
-    let token = |id, logprob: Option<f32>| {
+pub(in crate::api) fn for_chat(
+    scores: &[Score],
+    tokenizer: &Tokenizer,
+) -> impl Iterator<Item = Object> {
+    let token = move |id, logprob: Option<f32>| {
         Object::new()
             .with("token", name(tokenizer, id))
             .with("logprob", logprob.map(exact))
             .with("bytes", tokenizer.bytes(id))
     };
-    let entry = |score: &Score| {
+    scores.iter().map(move |score| {
         let top = score.top.iter().map(|&(id, logprob)| token(id, Some(logprob)));
         token(score.id, score.logprob).with_list("top_logprobs", top)
-    };
-    Object::new().with_list("content", scores.iter().map(entry)).with("refusal", ())
+    })
+}
+
+/// One position of `prompt_logprobs`: the prompt's token, then the likeliest others, by id.
+struct Ranked<'a>(&'a Score, &'a Tokenizer);
+
+#[derive(Serialize)]
+struct Rank<'a> {
+    logprob: f64,
+    /// From one. The engine ranks only the likeliest.
+    rank: Option<usize>,
+    decoded_token: Cow<'a, str>,
+}
+
+impl Serialize for Ranked<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Ranked(score, tokenizer) = *self;
+        let Some(logprob) = score.logprob else { return serializer.serialize_none() };
+        let others = score.top.iter().copied().filter(|&(id, _)| id != score.id);
+        serializer.collect_map([(score.id, logprob)].into_iter().chain(others).map(
+            |(id, logprob)| {
+                let rank = score.top.iter().position(|top| top.0 == id).map(|place| place + 1);
+                (id, Rank { logprob: exact(logprob), rank, decoded_token: name(tokenizer, id) })
+            },
+        ))
+    }
+}
+
+pub(in crate::api) fn for_prompt<'a>(
+    scores: &'a [Score],
+    tokenizer: &'a Tokenizer,
+) -> impl Serialize {
+    Each(scores.iter().map(move |score| Ranked(score, tokenizer)))
 }
 
 #[cfg(test)]

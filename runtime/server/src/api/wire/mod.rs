@@ -1,44 +1,50 @@
-//! Writes a run's choices as a response, whole or streamed.
+//! Carries a run's choices to the client, whole or streamed, in whatever dialect writes them.
 
-mod logprobs;
+mod events;
+pub(super) mod logprobs;
 mod object;
-mod openai;
 mod stream;
 mod whole;
-mod workers_ai;
 
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use plimsoll_text::Tokenizer;
 
+use super::dialects::Task;
 use super::error::ApiError;
 use super::request::Job;
-use super::run::{Part, Run};
+use super::run::{Part, Run, Score};
 use crate::room::{Claim, Turn};
 use crate::state::{Caller, State};
 
+pub(super) use events::Events;
+pub(super) use object::{Object, SPOILT, as_json};
+
 /// The text of a token and its log-probability, with room to spare.
-const ENTRY_BYTES: usize = 128;
+pub(super) const ENTRY_BYTES: usize = 128;
 /// How many times over a piece of a reply is in memory while it is written.
 const COPIES: usize = 4;
 
 /// What every piece of one response has in common.
-struct Reply {
-    job: Job,
+pub(super) struct Reply {
+    pub job: Job,
     _job_claim: Arc<Claim>,
-    state: Arc<State>,
+    pub state: Arc<State>,
     tenant: Arc<str>,
-    request_id: Arc<str>,
-    created: u64,
+    pub request_id: Arc<str>,
+    pub arrived: Instant,
+    /// In seconds since 1970.
+    pub created: u64,
 }
 
 pub(super) async fn respond(
     state: &Arc<State>,
     caller: &Caller,
-    job: Job,
+    (job, dialect): Task,
     claim: Arc<Claim>,
     run: Run,
 ) -> Result<Response, ApiError> {
@@ -48,26 +54,42 @@ pub(super) async fn respond(
         state: state.clone(),
         tenant: caller.tenant.name.clone(),
         request_id: caller.request_id.clone(),
+        arrived: caller.arrived,
         created: SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs()),
     };
     match reply.job.options.stream {
-        true => stream::respond(reply, run).await,
-        false => whole::respond(reply, run).await,
+        true => stream::respond(reply, dialect, run).await,
+        false => whole::respond(reply, dialect, run).await,
     }
 }
 
 impl Reply {
-    /// Waits for a turn to write this part of a choice.
-    async fn turn(&self, index: usize, part: &Part) -> Turn {
-        let (options, delta) = (&self.job.options, &part.delta);
-        let calls: usize = delta.calls.iter().map(|call| ENTRY_BYTES + call.arguments.len()).sum();
-        let entries = part.scores.len() * options.logprobs.map_or(0, |top| usize::from(top) + 1);
-        let echoed = part.echo.as_ref().map_or(0, |prompt| prompt.ids.len());
-        let prompt = self.job.prompts[index / options.n as usize].ids.len();
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.state.text.tokenizer
+    }
+
+    /// An id for one of a choice's calls or blocks. It is within the 40 characters that OpenAI
+    /// allows, so that a conversation can move there.
+    pub fn item_id(&self, prefix: &str, choice: usize, item: usize) -> String {
+        let digest = blake3::hash(format!("{} {choice} {item}", self.request_id).as_bytes());
+        format!("{prefix}_{}", &digest.to_hex()[..24])
+    }
+
+    /// About what this part of a choice takes as text.
+    fn text_bytes(&self, index: usize, part: &Part) -> usize {
+        let options = &self.job.options;
+        let entries = Score::entries(&part.scores)
+            + Score::entries(&part.prompt_scores)
+            + part.echo.as_ref().map_or(0, |prompt| prompt.ids.len())
+            + part.delta.calls.len();
+        let prompt = self.job.prompts[self.job.place(index)].ids.len();
         let ids =
             part.token_ids.len() + if options.token_ids && !options.stream { prompt } else { 0 };
-        let text = delta.content.len() + delta.reasoning.len() + calls;
-        let bytes = text + ENTRY_BYTES * (entries + echoed) + size_of::<u64>() * ids;
+        part.delta.size() + ENTRY_BYTES * entries + size_of::<u64>() * ids
+    }
+
+    /// Waits for a turn to write this much text.
+    async fn turn(&self, bytes: usize) -> Turn {
         self.state.room.workspace.turn(&self.tenant, COPIES * bytes).await
     }
 }

@@ -1,13 +1,21 @@
 //! Writes a JSON object field by field, with no tree in between.
 
 use serde::Serialize;
+use serde_json::value::RawValue;
 
 /// Marks the place of a list's items. JSON text cannot hold it.
 pub(super) const GAP: char = '\0';
 
+/// The one key of the object that stands for a call's arguments, where their text is no object.
+pub(in crate::api) const SPOILT: &str = "invalid_json";
+
+pub(in crate::api) fn as_json(text: &str) -> Option<&RawValue> {
+    serde_json::from_str(text).ok()
+}
+
 /// An object's text so far, without its closing brace.
 #[derive(Clone)]
-pub(super) struct Object(Vec<u8>);
+pub(in crate::api) struct Object(Vec<u8>);
 
 impl Object {
     pub fn new() -> Object {
@@ -35,6 +43,15 @@ impl Object {
         match value {
             Some(value) => self.with(key, value),
             None => self,
+        }
+    }
+
+    /// A call's arguments as an object, in the model's own spelling but on one line, as an event
+    /// must be. JSON has line breaks only between its tokens.
+    pub fn with_arguments(self, key: &'static str, text: &str) -> Object {
+        match as_json(text).map(|json| json.get().replace(['\n', '\r'], " ")) {
+            Some(line) => self.with(key, as_json(&line)),
+            None => self.with_object(key, Object::new().with(SPOILT, text)),
         }
     }
 

@@ -13,28 +13,31 @@ use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use tokio::task::coop::consume_budget;
 
-use super::object::{GAP, Object};
-use super::openai::{self, Extent};
-use super::{Reply, json_response, workers_ai};
+use super::object::GAP;
+use super::{Reply, json_response};
+use crate::api::dialects::Dialect;
 use crate::api::error::ApiError;
-use crate::api::request::Dialect;
-use crate::api::run::{Part, Run, Usage};
+use crate::api::run::{Part, Run};
 use crate::room::charged;
 
 /// Choices are kept as text until there is this much of it.
 const START_BYTES: usize = 1 << 20;
 
-pub(super) async fn respond(reply: Reply, mut run: Run) -> Result<Response, ApiError> {
+pub(super) async fn respond(
+    reply: Reply,
+    dialect: Box<dyn Dialect>,
+    mut run: Run,
+) -> Result<Response, ApiError> {
     finish(&mut run).await?;
     let (usage, handoff) = (run.usage, run.offer.take().map(crate::split::params));
     let (parts, mut claim) = run.into_parts();
     let held = claim.amount();
 
-    let envelope = || envelope(&reply, &parts[0], usage).with_some("kv_transfer_params", handoff);
-    let mut start = match reply.job.dialect {
-        Dialect::WorkersAi { .. } => reply.turn(0, &parts[0]).await.run(|| envelope().end()),
-        _ => envelope().end(),
-    };
+    let turn = reply.turn(reply.text_bytes(0, &parts[0]) + dialect.held_bytes()).await;
+    let mut start = turn.run(|| match dialect.whole(&reply, &parts[0], usage) {
+        Some(whole) => whole.with_some("kv_transfer_params", handoff).end(),
+        None => format!("[{GAP}]"),
+    });
     let Some(gap) = start.find(GAP) else {
         claim.cover(start.capacity())?;
         return Ok(json_response(charged(start, claim)));
@@ -47,7 +50,7 @@ pub(super) async fn respond(reply: Reply, mut run: Run) -> Result<Response, ApiE
         if index > 0 {
             tokio::task::yield_now().await;
         }
-        let text = choice(&reply, index, &part).await;
+        let text = choice(&reply, &*dialect, index, &part).await;
         if start.len() < START_BYTES {
             start.reserve_exact(text.len() + end.len());
             start.push_str(&text);
@@ -64,11 +67,11 @@ pub(super) async fn respond(reply: Reply, mut run: Run) -> Result<Response, ApiE
         return Ok(json_response(charged(start, claim)));
     }
 
-    let (length, reply, claim) =
-        (start.len() + later_bytes + end.len(), Arc::new(reply), Arc::new(claim));
+    let (length, claim) = (start.len() + later_bytes + end.len(), Arc::new(claim));
+    let writer = Arc::new((reply, dialect));
     let later = stream::iter(later).then(move |(index, part)| {
-        let reply = reply.clone();
-        async move { choice(&reply, index, &part).await }
+        let writer = writer.clone();
+        async move { choice(&writer.0, &*writer.1, index, &part).await }
     });
     let texts = stream::once(ready(start)).chain(later).chain(stream::once(ready(end)));
     let frames = texts.map(move |text| Ok::<_, Infallible>(charged(text, claim.clone())));
@@ -88,22 +91,10 @@ async fn finish(run: &mut Run) -> Result<(), ApiError> {
     outcome
 }
 
-/// Everything but OpenAI's choices, for which it has a gap.
-fn envelope(reply: &Reply, first: &Part, usage: Usage) -> Object {
-    match reply.job.dialect {
-        Dialect::Completion | Dialect::Chat => openai::envelope(reply, usage),
-        Dialect::WorkersAi { chat_schema, structured } => {
-            let result =
-                if chat_schema { openai::envelope(reply, usage) } else { workers_ai::bare(usage) };
-            workers_ai::whole(result, first, structured)
-        }
-    }
-}
-
 /// An item of the list of choices, with the comma before it.
-async fn choice(reply: &Reply, index: usize, part: &Part) -> String {
-    reply.turn(index, part).await.run(|| {
-        let object = openai::choice(reply, index, part, Extent::Whole).end();
+async fn choice(reply: &Reply, dialect: &dyn Dialect, index: usize, part: &Part) -> String {
+    reply.turn(reply.text_bytes(index, part)).await.run(|| {
+        let object = dialect.choice(reply, index, part).end();
         [if index > 0 { "," } else { "" }, &object].concat()
     })
 }
