@@ -135,7 +135,7 @@ fn with_group(proof: TokenStream, worker: &Worker, group: &Group) -> TokenStream
         Keep::Last(rows) => quote!(Keep::Last(#rows)),
         Keep::Latest => quote!(Keep::Latest),
     };
-    let (chunk, batch) = (worker.target.chunk.0, u64::from(worker.target.batch));
+    let (chunk, batch) = (worker.target.chunk.0, worker.target.sequences());
     let bytes = group.page_bytes[..worker.stages.len()].iter().map(|bytes| bytes.0);
     quote! {{
         use ::plimsoll::__private::capacity::{Bytes, Group, Keep, Tokens};

@@ -99,6 +99,13 @@ pub struct Target {
     pub batch: u32,
 }
 
+impl Target {
+    /// The most sequences that run at once: each stage of a pipeline has a batch.
+    pub fn sequences(&self) -> u64 {
+        u64::from(self.batch) * u64::from(self.devices)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Processor {
     Cpu,

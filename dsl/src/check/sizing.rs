@@ -97,7 +97,7 @@ impl Sizer<'_> {
         let promise = Promise { context, positions, headroom, share, pool: Tokens(0), page };
         let group = |(index, &(keep, _)): (usize, &(Keep, Bytes))| {
             let bytes: Vec<Bytes> = footprints.iter().map(|device| device.pages[index].1).collect();
-            Group::new(keep, &promise, target.chunk, batch.into(), &bytes)
+            Group::new(keep, &promise, target.chunk, target.sequences(), &bytes)
         };
         let groups = footprints[0].pages.iter().enumerate().map(group).collect();
         let stages = footprints.iter().map(stage).collect();
@@ -119,10 +119,10 @@ impl Sizer<'_> {
 
 /// The same worker with another `kv_pool`, from which every group's pool follows.
 fn with_pool(worker: &Worker, pool: Tokens) -> Worker {
-    let (promise, Target { chunk, batch, .. }) =
-        (Promise { pool, ..worker.promise }, &worker.target);
-    let group =
-        |old: &Group| Group::new(old.keep, &promise, *chunk, (*batch).into(), &old.page_bytes);
+    let (promise, target) = (Promise { pool, ..worker.promise }, &worker.target);
+    let group = |old: &Group| {
+        Group::new(old.keep, &promise, target.chunk, target.sequences(), &old.page_bytes)
+    };
     Worker { promise, groups: worker.groups.iter().map(group).collect(), ..worker.clone() }
 }
 
@@ -131,7 +131,7 @@ fn with_pool(worker: &Worker, pool: Tokens) -> Worker {
 fn largest(worker: &Worker, most: Pages, fits: impl Fn(&Worker) -> bool) -> Pages {
     let Promise { context, page, headroom, share, .. } = worker.promise;
     let windows =
-        headroom.max(worker.target.batch.into()).max(Share::WHOLE.0.div_ceil(share.0.max(1)));
+        headroom.max(worker.target.sequences()).max(Share::WHOLE.0.div_ceil(share.0.max(1)));
     let is_free = page_bytes(&worker.groups[0]).0 == 0;
     let most = if is_free { most.min(pages_for_windows(windows, context, page)) } else { most };
     let with = |pages| with_pool(worker, tokens_in(Pages(pages), page));

@@ -313,9 +313,8 @@ impl Reader<'_> {
         let config = self.config;
         let usual = (self.family.is_dense)(config, self.layer as u32);
         let usual = usual.map(|is_dense| if is_dense { "dense" } else { "sparse" }.into());
-        // A file that names no activation leaves a spec its own.
         let name = config.word("hidden_act hidden_activation", Activation::IN_CONFIGS);
-        let name = name.usually(Ok(Activation::Silu));
+        let name = name.or(Activation::Silu);
         let gated =
             Block::<(Activation, u32)>::new(name.value().unwrap_or(Activation::Silu).block())
                 .holds("activation", name.clone(), |it| it.0)

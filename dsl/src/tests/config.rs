@@ -104,6 +104,9 @@ fn a_difference_names_the_key_and_both_values() {
         ),
         ("glm_fp8", json!({ "quantization_config": null }), "has fp8, but config.json has no qu"),
     ];
+    let geglu = spec_of("llama").replace("swiglu", "geglu");
+    let error = held(&geglu, "llama", json!({ "hidden_act": null })).unwrap_err();
+    assert!(error.contains("which means swiglu"), "{error}");
     for (family, changes, words) in cases {
         let error = held(&spec_of(family), family, changes).unwrap_err();
         assert_eq!(error.matches(words).count(), 1, "{words}: {error}");

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use plimsoll_capacity::{Capacity, Share, Tokens, fits_window, share_of, tokens_in};
+use plimsoll_capacity::{
+    Capacity, Group, Keep, Share, Tokens, fits_window, pages_for, share_of, tokens_in,
+};
 
 use crate::faults::{self, Injection, injected};
 use crate::gate::{Gate, Place, TenantId};
@@ -100,6 +102,31 @@ impl Admission {
     pub fn window(&self, tenant: &Tenant) -> Tokens {
         let pages = share_of(self.capacity.pool(), self.share(tenant));
         tokens_in(pages, self.capacity.page()).min(self.capacity.context())
+    }
+
+    pub fn holdable(&self, tenant: &Tenant, admitted: &Admitted) -> Vec<bool> {
+        let (groups, page) = (self.capacity.groups(), self.capacity.page());
+        let size = |group: &Group, prompt: &[u32]| {
+            let length = Tokens(prompt.len() as u64);
+            group.keep.most_pages(length, length, page).min(group.most).0
+        };
+        let room = |group: &Group| {
+            let all = match group.keep {
+                Keep::All => pages_for(self.window(tenant), page).0,
+                Keep::Last(_) | Keep::Latest => {
+                    share_of(group.pool, self.share(tenant)).max(group.most).0
+                }
+            };
+            let sizes = || admitted.prompts().map(|(prompt, _)| size(group, prompt));
+            all - sizes().max().filter(|_| sizes().sum::<u64>() > all).unwrap_or(0)
+        };
+        let mut rooms: Vec<(&Group, u64)> = groups.iter().map(|it| (it, room(it))).collect();
+        let hold = |(prompt, transferable)| {
+            let fits = transferable && rooms.iter().all(|(it, room)| size(it, prompt) <= *room);
+            rooms.iter_mut().filter(|_| fits).for_each(|(it, room)| *room -= size(it, prompt));
+            fits
+        };
+        admitted.prompts().map(hold).collect()
     }
 
     /// Also returns the tenant, if any, that must give up a place for this request.

@@ -1,11 +1,11 @@
 //! Connects the scheduler to a backend, one turn at a time.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
 use crate::backend::{Backend, Fault};
-use crate::mailbox::{Command, Mailbox};
+use crate::mailbox::{Command, Mailbox, Status};
 use crate::scheduler::Scheduler;
 use crate::step::{Step, StepOutput};
 use crate::{Drafter, Health, PieceError, faults};
@@ -123,8 +123,7 @@ impl Driver {
         if !self.halted {
             self.scheduler.measure();
         }
-        let mut status = self.mailbox.status();
-        (status.stats, status.awake_since) = (self.scheduler.stats, None);
+        self.publish().awake_since = None;
         next
     }
 
@@ -146,7 +145,7 @@ impl Driver {
         if planned {
             // A backend may run the whole step in this call, and the gauges must show it running.
             self.scheduler.measure();
-            self.mailbox.status().stats = self.scheduler.stats;
+            drop(self.publish());
             self.backend.submit(&self.step)?;
         }
         let in_flight = self.scheduler.steps_in_flight();
@@ -226,6 +225,12 @@ impl Driver {
         Ok(())
     }
 
+    fn publish(&self) -> MutexGuard<'_, Status> {
+        let mut status = self.mailbox.status();
+        (status.stats, status.usage) = (self.scheduler.stats, self.scheduler.kv.usage());
+        status
+    }
+
     /// Latches `health`, and ends every request with it.
     fn halt(&mut self, health: Health) {
         self.halted = true;
@@ -234,9 +239,7 @@ impl Driver {
         }
         self.scheduler.stats.integrity_failures +=
             u64::from(matches!(health, Health::Quarantined(_)));
-        let mut status = self.mailbox.status();
-        (status.health, status.stats) = (health.clone(), self.scheduler.stats);
-        drop(status);
+        self.publish().health = health.clone();
 
         self.scheduler.halt(&health);
         let mut late = Vec::new();

@@ -13,7 +13,7 @@ use crate::scheduler::{Scheduler, batch_size};
 use crate::sequence::SequenceId;
 use crate::{
     Admitted, Event, Export, Health, HoldId, Layer, Rejection, Request, Settings, Sink, Stats,
-    Tenant,
+    Tenant, Usage,
 };
 
 /// How long dropping the last handle waits for the backend to be released.
@@ -136,6 +136,13 @@ impl Engine {
         self.0.admission.window(tenant).0
     }
 
+    /// Which of a request's prompts may be [held](Admitted::hold). Of a list, only as many may as
+    /// leave room in every pool for the rest to run: otherwise those would wait for pinned pages.
+    #[doc(hidden)]
+    pub fn holdable(&self, tenant: &Tenant, admitted: &Admitted) -> Vec<bool> {
+        self.0.admission.holdable(tenant, admitted)
+    }
+
     /// Whether it can serve. This never waits for a step.
     pub fn health(&self) -> Health {
         let now = (self.0.mailbox.clock)();
@@ -152,6 +159,12 @@ impl Engine {
     /// The latest statistics. This never waits for a step.
     pub fn stats(&self) -> Stats {
         self.0.mailbox.status().stats
+    }
+
+    /// How full the pools are, as of the latest statistics.
+    #[doc(hidden)]
+    pub fn usage(&self) -> Usage {
+        self.0.mailbox.status().usage
     }
 
     /// Admits every sequence of one request, or none. This never waits for a step.

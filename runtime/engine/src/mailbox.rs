@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::gate::TenantId;
 use crate::sequence::SequenceId;
 use crate::transfer::{HoldId, ImportEnd, Piece, Reply, Source};
-use crate::{Admitted, Event, Failure, Health, PieceError, Sink, Stats};
+use crate::{Admitted, Event, Failure, Health, PieceError, Sink, Stats, Usage};
 
 pub(crate) enum Command {
     Submit {
@@ -69,6 +69,7 @@ pub(crate) enum Command {
 pub(crate) struct Status {
     pub health: Health,
     pub stats: Stats,
+    pub usage: Usage,
     /// When its current turn began; `None` while it sleeps.
     pub awake_since: Option<Duration>,
 }
@@ -88,7 +89,12 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Mailbox {
     pub fn new(clock: Box<dyn Fn() -> Duration + Send + Sync>) -> Mailbox {
-        let status = Status { health: Health::Ready, stats: Stats::default(), awake_since: None };
+        let status = Status {
+            health: Health::Ready,
+            stats: Stats::default(),
+            usage: Usage::default(),
+            awake_since: None,
+        };
         Mailbox {
             clock,
             commands: Mutex::default(),

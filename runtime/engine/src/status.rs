@@ -85,3 +85,13 @@ pub struct Stats {
     pub scrub_time: Duration,
     pub canary_time: Duration,
 }
+
+/// What a router or an autoscaler needs, and a sum over the groups would hide.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The part of `kv_pool` that is in use, in whole pages.
+    pub tokens: u64,
+    /// The part of the fullest pool that is in use, from 0 to 1.
+    pub fullest: f64,
+}

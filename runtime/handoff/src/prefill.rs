@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
-use plimsoll_capacity::{Tokens, pages_for};
 use plimsoll_engine::{Admitted, HoldId, Tenant};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, mpsc};
@@ -44,24 +43,15 @@ impl Prefill {
         Arc::new(Prefill { worker, address, lifetime, sends: Arc::new(Semaphore::new(SENDS)) })
     }
 
-    /// Arranges for a request's prompts to be held. Of a list, only as many are held as leave room
-    /// for the rest to run: otherwise those would wait for pages that the first ones pin.
+    /// Arranges for as many of a request's prompts to be held as may be.
     pub fn offer(self: &Arc<Self>, tenant: &Tenant, admitted: &mut Admitted) -> Offer {
-        let engine = &self.worker.engine;
-        let pages = |tokens: u64| pages_for(Tokens(tokens), engine.info().capacity.page()).0;
-        let sizes: Vec<u64> =
-            admitted.prompts().map(|(prompt, _)| pages(prompt.len() as u64)).collect();
-        let mut room = pages(engine.window(tenant));
-        if sizes.iter().sum::<u64>() > room {
-            room -= sizes.iter().max().unwrap_or(&0);
-        }
-        let hold = |((prompt, transferable), size): ((&[u32], bool), u64)| {
-            room = room.checked_sub(size).filter(|_| transferable)?;
-            let mut id = [0; 16];
+        let hold = |((prompt, _), is_holdable): ((&[u32], bool), bool)| {
+            let mut id = is_holdable.then_some([0; 16])?;
             getrandom::fill(&mut id).ok()?;
             Some((HoldId::from_le_bytes(id), Subject::of(&tenant.name, prompt)))
         };
-        let holds: Vec<_> = admitted.prompts().zip(sizes).map(hold).collect();
+        let holdable = self.worker.engine.holdable(tenant, admitted);
+        let holds: Vec<_> = admitted.prompts().zip(holdable).map(hold).collect();
         for (index, hold) in holds.iter().enumerate() {
             if let Some((id, _)) = hold {
                 admitted.hold(index, *id, self.lifetime);

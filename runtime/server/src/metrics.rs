@@ -181,9 +181,10 @@ fn classic(open_metrics: &str) -> String {
 
 fn snapshot(state: &State) -> Registry {
     let (stats, mut all) = (state.engine.stats(), registry(&state.metrics.model));
-    let usage = stats.used_pages as f64 / stats.pool_pages.max(1) as f64;
-    all.register("vllm:kv_cache_usage_perc", "The part of the pool in use", ConstGauge::new(usage));
-    let pool = [("block_size", state.capacity.page().0), ("num_gpu_blocks", stats.pool_pages)];
+    let usage = ConstGauge::new(state.engine.usage().fullest);
+    all.register("vllm:kv_cache_usage_perc", "The part of the fullest pool in use", usage);
+    let pool =
+        [("block_size", state.capacity.page().0), ("num_gpu_blocks", state.capacity.pool().0)];
     let config = Family::<_, Gauge>::default();
     config.get_or_create(&pool).set(1);
     all.register("vllm:cache_config_info", "The pool's pages", config);

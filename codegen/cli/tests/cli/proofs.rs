@@ -126,7 +126,7 @@ fn proof(Worker { promise, stages, groups, target, .. }: &Worker) -> String {
     let (context, positions, share) = (promise.context.0, promise.positions.0, promise.share.0);
     let window = format!("Window<{context}, {positions}, {}, {share}>", promise.headroom);
     let pool = format!("Pool<{}, {}>", promise.pool.0, promise.page.0);
-    let (chunk, batch) = (target.chunk, target.batch);
+    let (chunk, batch) = (target.chunk, target.sequences());
     let further = groups[1..].iter().map(|Group { keep, page_bytes, .. }| {
         format!("let it = Group::new(Keep::{keep:?}, it.promise(), {chunk:?}, {batch}, &{page_bytes:?}).prove(it);")
     });

@@ -9,7 +9,7 @@ use crate::gate::TenantId;
 use crate::step::PageRef;
 
 /// The index is sized for this many pages at start-up, and grows past it.
-const PRESIZED_PAGES: usize = 1 << 16;
+pub(super) const PRESIZED_PAGES: usize = 1 << 16;
 
 /// One reference to a sealed page. Like [`Owned`] it cannot be copied, and releasing consumes it.
 #[derive(Debug)]
@@ -53,8 +53,9 @@ pub(crate) struct Cache {
 
 impl Cache {
     pub fn new(pages: usize) -> Cache {
+        let pages = pages.min(PRESIZED_PAGES);
         // At most half full, a hash table reclaims removed entries without allocating.
-        let index = HashMap::with_capacity(2 * pages.min(PRESIZED_PAGES));
+        let index = HashMap::with_capacity(2 * pages);
         Cache { entries: Vec::with_capacity(pages), index, lists: Vec::new(), idle: 0 }
     }
 

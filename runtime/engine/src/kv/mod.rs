@@ -1,5 +1,5 @@
 //! Who holds each KV page. Every group of stores has a shelf of its own, and a sequence a table on
-//! each. This is the only place that knows how the groups differ.
+//! each. This is the only place that knows which pages a group needs.
 
 mod cache;
 mod pool;
@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use plimsoll_capacity::{Capacity, Keep, MAX_GROUPS, Tokens};
 
+use crate::Usage;
 use crate::gate::TenantId;
 use crate::step::PageRef;
 pub(crate) use prefix::{Key, Prefix};
@@ -62,6 +63,14 @@ impl Kv {
 
     pub fn total(&self, count: impl Fn(&Shelf) -> usize) -> u64 {
         self.shelves.iter().map(count).sum::<usize>() as u64
+    }
+
+    pub fn usage(&self) -> Usage {
+        let parts = self.shelves.iter().map(|shelf| shelf.used() as f64 / shelf.limit as f64);
+        Usage {
+            tokens: (self.shelves[0].used() * self.page) as u64,
+            fullest: parts.fold(0.0, f64::max),
+        }
     }
 
     /// The most pages of a group that a sequence of `rows` rows holds.

@@ -27,7 +27,7 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub fn new(size: u32) -> Pool {
-        let list = || Vec::with_capacity(size as usize);
+        let list = || Vec::with_capacity(super::cache::PRESIZED_PAGES.min(size as usize));
         Pool { size, untouched: 0, clean: list(), dirty: list(), due: list() }
     }
 

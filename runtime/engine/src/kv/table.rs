@@ -122,7 +122,9 @@ impl Table {
     /// The leading pages that no row from `written` on reads.
     pub(super) fn spent(&self, keep: Keep, written: usize, page: usize) -> usize {
         match keep {
-            Keep::All | Keep::Last(_) => keep.first_row(written) / page - self.first,
+            Keep::All | Keep::Last(_) => {
+                (keep.first_row(written) / page).saturating_sub(self.first)
+            }
             Keep::Latest => usize::from(self.len() == 2 && written > self.since),
         }
     }

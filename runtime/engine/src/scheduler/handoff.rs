@@ -41,6 +41,9 @@ impl Scheduler {
     /// Takes an ended sequence's pages, if it asked for that.
     pub(super) fn hold_pages(&mut self, sequence: &mut Sequence) {
         if let Some((id, lifetime)) = sequence.transfer.hold {
+            // The other worker goes on from the prompt's last token.
+            let resumed = sequence.written.min(sequence.prompt_len() - 1);
+            self.kv.trim(&mut sequence.tables, sequence.tenant, resumed, self.now);
             self.holds.entry(id).or_insert_with(|| Hold {
                 tenant: sequence.tenant,
                 tables: std::mem::take(&mut sequence.tables),

@@ -52,3 +52,22 @@ fn a_wrong_stamp_in_any_group_fails_that_request_alone() {
         assert_eq!((hurt.outcome(), rig.engine.stats().used_pages), (Err(Failure::Stamp), 0));
     }
 }
+
+#[test]
+fn a_lists_holds_keep_only_what_is_sent_and_leave_every_pool_room_for_the_rest() {
+    let (mut rig, tenant) =
+        (rig(Settings { prefix_cache: None, ..settings() }), Tenant::named("a"));
+    let requests = (0..9).map(|seed| request(&noise(seed, if seed == 0 { 40 } else { 3 }), 1));
+    let mut admitted = rig.engine.admit(&tenant, requests.collect()).unwrap();
+    // The pool of states has 8 pages, and a sequence may take 2.
+    let holdable = rig.engine.holdable(&tenant, &admitted);
+    assert_eq!(holdable, [[true; 3], [false; 3], [false; 3]].concat());
+    (0..3).for_each(|index| admitted.hold(index, index as u128, Duration::from_secs(60)));
+    let _submitted = rig.engine.submit(admitted, |_, _| true);
+    while rig.turn() == Next::Now {}
+
+    let used = rig.driver.scheduler.kv.shelves.iter().map(|shelf| shelf.used());
+    assert_eq!((used.collect::<Vec<_>>(), rig.engine.stats().waiting), (vec![12, 4, 6], 0));
+    let usage = rig.engine.usage();
+    assert_eq!((usage.tokens, usage.fullest), (48, 0.75));
+}

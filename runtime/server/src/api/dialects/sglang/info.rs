@@ -1,5 +1,5 @@
-//! What SGLang's tools and routers ask about a server. Routers send no key, so these say no more
-//! than `/v1/models` and `/metrics` do.
+//! What SGLang's tools and routers ask about a server. Routers send no key, so these add only
+//! the hub's id to what `/v1/models` and `/metrics` say.
 
 use std::sync::Arc;
 
@@ -67,14 +67,14 @@ async fn server_info(Shared(state): Shared<Arc<State>>) -> Json<Value> {
 }
 
 async fn loads(Shared(state): Shared<Arc<State>>) -> Json<Value> {
-    let stats = state.engine.stats();
+    let (stats, usage) = (state.engine.stats(), state.engine.usage());
     Json(json!({"loads": [{
         "dp_rank": 0,
         "num_running_reqs": stats.running,
         "num_waiting_reqs": stats.waiting,
-        "num_used_tokens": stats.used_pages * state.capacity.page().0,
+        "num_used_tokens": usage.tokens,
         "max_total_num_tokens": pool_tokens(&state),
-        "token_usage": stats.used_pages as f64 / stats.pool_pages.max(1) as f64,
+        "token_usage": usage.fullest,
         "max_running_requests": most_running(&state),
     }]}))
 }
