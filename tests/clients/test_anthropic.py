@@ -102,6 +102,18 @@ def test_what_an_agent_sends_unasked_changes_nothing(tiny):
     assert tiny.post(MESSAGES, **request, context_management={"edits": [{"type": "clear_tool_uses"}]}).status == 400
 
 
+def test_the_model_is_shown_a_tools_examples_and_its_failure(tiny):
+    def length(tool, result):
+        turn = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "x"} | result]}
+        return sdk(tiny).messages.count_tokens(model="llama", messages=[turn], tools=[TOOLS[0] | tool]).input_tokens
+
+    plain = length({}, {})
+    assert length({"defer_loading": True}, {"is_error": False}) == plain
+    assert length({}, {"is_error": True}) > plain < length({"input_examples": [{"city": "Oslo"}]}, {})
+    with pytest.raises(anthropic.BadRequestError, match="input_schmea"):
+        length({"input_schmea": {}}, {})
+
+
 def test_errors_become_the_sdks_exceptions_and_models_are_listed(tiny):
     client, request = sdk(tiny), {"model": "llama", "max_tokens": 1, "messages": QUESTION}
     assert ("llama", 1024) in [(model.id, model.max_input_tokens) for model in client.models.list()]

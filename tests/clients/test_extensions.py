@@ -135,7 +135,7 @@ def always_thinks(tmp_path_factory):
     """As GLM-5.3's template: no switch, and its highest effort for any word that it does not know."""
     template = tmp_path_factory.mktemp("template") / "always.jinja"
     template.write_text(
-        "Effort: {{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}. "
+        "{# tools <tool_call><arg_key> #}Effort: {{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}. "
         "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}<think>"
     )
     with serve_fixture("llama", *TINY, "--chat-template", str(template)) as server:
@@ -155,15 +155,16 @@ def test_turning_it_off_is_refused_where_the_model_alone_decides(tmp_path):
     template = tmp_path / "maybe.jinja"
     template.write_text("{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}")
     with serve_fixture("llama", *TINY, "--chat-template", str(template)) as server:
-        reply = server.post(CHAT, messages=HELLO, reasoning_effort="none")
-    assert (reply.status, reply.json()["error"]["param"]) == (400, "reasoning_effort")
+        for variables in ({}, {"enable_thinking": False}):
+            reply = server.post(CHAT, messages=HELLO, reasoning_effort="none", chat_template_kwargs=variables)
+            assert (reply.status, reply.json()["error"]["param"]) == (400, "reasoning_effort")
 
 
-def test_workers_ais_defaults_follow_the_kind_of_model(tiny, always_thinks):
+def test_workers_ais_defaults_follow_the_kind_of_model(tiny, thinker, always_thinks):
     def run(server, **fields):
         result = server.answer(RUN, messages=HELLO, seed=1, ignore_eos=True, **fields)["result"]
         return result["usage"], result.get("choices") or result["response"]
 
     assert run(tiny)[0]["completion_tokens"] == 256 and run(always_thinks)[0]["total_tokens"] == 1024
-    for server, temperature in ((tiny, 0.6), (always_thinks, 1)):
+    for server, temperature in ((tiny, 0.6), (thinker, 0.6), (always_thinks, 1)):
         assert run(server, max_tokens=40)[1] == run(server, max_tokens=40, temperature=temperature)[1]

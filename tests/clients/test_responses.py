@@ -94,6 +94,20 @@ def test_an_agents_kinds_of_tool_are_called_by_their_own_names(smollm2):
     smollm2.answer(RESPONSES, **request | {"input": [call, said, *outputs], "max_output_tokens": 1})
 
 
+def test_tools_that_an_item_adds_are_offered_like_the_others(tiny):
+    tools, said = [{"type": "function", "name": "now", "defer_loading": True}], {"role": "user", "content": "a"}
+    request = {"max_output_tokens": 1, "reasoning": {"mode": "standard"}}
+    added = {"type": "additional_tools", "role": "developer", "tools": tools}
+    plain, listed, inline = (
+        tiny.answer(RESPONSES, **request, **fields)["usage"]["input_tokens"]
+        for fields in ({"input": [said]}, {"input": [said], "tools": tools}, {"input": [added, said]})
+    )
+    assert plain < listed == inline
+
+
+MISSPELT = "response_format.json_schema"
+
+
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
@@ -103,6 +117,8 @@ def test_an_agents_kinds_of_tool_are_called_by_their_own_names(smollm2):
         ({"background": True}, "background", "not supported"),
         ({"tools": [{"type": "file_search", "vector_store_ids": []}]}, "tools[0].type", "no tools of its own"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type", "only text"),
+        ({"tools": [{"type": "function", "name": "f", "paramters": {}}]}, "tools[0].paramters", "not a parameter"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "x", "shema": {}}}}, MISSPELT, "`schema`"),
         ({"max_output_tokens": 0}, "max_output_tokens", "from 1"),
         ({"reasoning": {"effort": "hihg"}}, "reasoning.effort", "one of"),
     ],

@@ -70,6 +70,8 @@ def test_a_prompts_scores_start_where_they_are_asked_to_and_equal_a_completions(
         ({"sampling_params": {"max_new_tokens": -1}}, "sampling_params.max_new_tokens"),
         ({"sampling_params": {"stop_regex": "a"}}, "sampling_params.stop_regex"),
         ({"text": ["a", "b"], "sampling_params": [{"regex": "a"}, {}]}, "sampling_params"),
+        ({"text": ["a", "b"], "sampling_params": [{"guided_regex": "a"}, {}]}, "sampling_params"),
+        ({"text": ["a", "b"], "sampling_params": [{}, {"min_tokens": 5}]}, "sampling_params"),
         ({"input_ids": [1]}, "text"),
         ({"lora_path": "adapter"}, "lora_path"),
     ],

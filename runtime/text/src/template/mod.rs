@@ -3,9 +3,12 @@
 mod context;
 mod effort;
 mod json;
+mod repeats;
 mod single_calls;
 mod time;
 mod tool_prompt;
+
+use std::borrow::Cow;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
@@ -36,6 +39,8 @@ pub(crate) struct Template {
     knows_developer: bool,
     takes_system: bool,
     takes_parallel_calls: bool,
+    /// The roles that it does not let speak twice running.
+    alternating: Vec<Role>,
     efforts: [bool; EFFORTS.len()],
 }
 
@@ -55,6 +60,7 @@ impl Template {
         let mut template = Template {
             takes_system: true,
             takes_parallel_calls: true,
+            alternating: Vec::new(),
             efforts: Default::default(),
             environment,
             tools: ToolFormat::of_template(source),
@@ -64,6 +70,8 @@ impl Template {
         template.knows_developer = template.quotes("developer");
         template.takes_system = template.try_out(&[Role::System, Role::User]).is_some();
         template.takes_parallel_calls = template.renders_two_calls();
+        let refused = repeats::TRIALS.iter().filter(|(_, roles)| template.try_out(roles).is_none());
+        template.alternating = refused.map(|(role, _)| *role).collect();
         template.efforts = template.find_efforts();
         template.check_seals(controls)?;
         Ok(template)
@@ -97,14 +105,17 @@ impl Template {
     /// The prompt, with the template's own markers sealed.
     pub fn render(&self, chat: &Chat, redactor: &Redactor) -> Result<String, TextError> {
         let mut context = Context::new(redactor, self.knows_developer);
-        let variables = match self.tools {
+        let (messages, tools): (Cow<[Message]>, &[_]) = match self.tools {
             None if tool_prompt::is_needed(chat) => {
-                let messages = tool_prompt::messages(chat, redactor, self.takes_system);
-                context.variables(chat, &messages, &[])
+                (tool_prompt::messages(chat, redactor, self.takes_system).into(), &[])
             }
-            _ if self.takes_parallel_calls => context.variables(chat, &chat.messages, &chat.tools),
-            _ => context.variables(chat, &single_calls::messages(&chat.messages), &chat.tools),
-        }?;
+            _ => (Cow::from(&chat.messages), &chat.tools),
+        };
+        let mut messages = repeats::joined(messages, &self.alternating);
+        if !self.takes_parallel_calls {
+            messages = single_calls::messages(&messages).into();
+        }
+        let variables = context.variables(chat, &messages, tools)?;
         let mut environment = self.environment.clone();
         let fuel = BASE_FUEL + FUEL_PER_VALUE * context.values + FUEL_PER_BYTE * context.bytes;
         environment.set_fuel(Some(fuel));

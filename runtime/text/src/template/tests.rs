@@ -263,3 +263,23 @@ fn parallel_calls_go_one_by_one_to_a_template_that_takes_no_more() {
         Chat { messages: vec![calls, result("h"), result("x"), result("f")], ..Chat::default() };
     assert_eq!(rendered(&Checkpoint::byte_level().load_with(template), &chat), "so f;F;g;h;H;X;");
 }
+
+#[test]
+fn neighbours_of_one_role_are_joined_only_for_a_template_that_refuses_them() {
+    let roles =
+        [Role::System, Role::Developer, Role::User, Role::User, Role::Assistant, Role::Tool];
+    let messages = roles.into_iter().chain([Role::User]).zip('a'..);
+    let messages = messages.map(|(role, text)| Message::new(role, text)).collect();
+    let chat = Chat { messages, ..Chat::default() };
+    let prompt = |refused: &str| {
+        let template = format!(
+            "{{% for m in messages %}}{{{{ m.content }}}};{{{{ raise_exception('alternate') if \
+             not loop.first and m.role == loop.previtem.role and m.role in {refused} }}}}{{% endfor %}}"
+        );
+        let prompt = rendered(&Checkpoint::byte_level().load_with(&template), &chat);
+        prompt.replace("<tool_response>\nf\n</tool_response>", "f").replace("\n\n", "+")
+    };
+    assert_eq!(prompt("[]"), "a;b;c;d;e;f;g;");
+    assert_eq!(prompt("['system']"), "a+b;c;d;e;f;g;");
+    assert_eq!(prompt("['system', 'user']"), "a+b;c+d;e;f+g;");
+}

@@ -58,7 +58,7 @@ pub(super) fn messages(chat: &Chat, redactor: &Redactor, takes_system: bool) -> 
     messages
 }
 
-fn append(text: &mut String, separator: &str, more: &str) {
+pub(super) fn append(text: &mut String, separator: &str, more: &str) {
     if !text.is_empty() {
         text.push_str(separator);
     }

@@ -21,10 +21,11 @@ use crate::state::{Caller, State};
 
 const ACCOUNT: &str = "/client/v4/accounts/{account}/ai";
 
-/// Cloudflare's defaults for its older models, and for those that it serves in OpenAI's schema.
-const CLASSIC: Conventions = Conventions { temperature: Some(0.6), max_tokens: Some(256), ..NEWER };
-const NEWER: Conventions =
+/// Cloudflare's defaults for GLM, for Qwen3 among the other reasoning models, and for the rest.
+const GLM: Conventions =
     Conventions { temperature: Some(1.0), max_temperature: 5.0, ..Conventions::CHAT };
+const REASONING: Conventions = Conventions { max_tokens: Some(2_000), ..CLASSIC };
+const CLASSIC: Conventions = Conventions { temperature: Some(0.6), max_tokens: Some(256), ..GLM };
 
 pub(super) fn routes() -> Router<Arc<State>> {
     let run = async |Shared(state): Shared<Arc<State>>,
@@ -42,8 +43,12 @@ pub(super) fn routes() -> Router<Arc<State>> {
 fn read(name: String, mut fields: Fields, model: &Model) -> Read {
     let name = model.named(Some(name))?;
     model.named(fields.take("model")?)?;
-    let is_newer = model.text.reasons() || model.text.tool_format() == ToolFormat::Glm;
-    let mut options = Options::read(&mut fields, model, if is_newer { &NEWER } else { &CLASSIC })?;
+    let (conventions, is_newer) = match model.text.tool_format() {
+        ToolFormat::Glm => (&GLM, true),
+        _ if model.text.reasons() => (&REASONING, true),
+        _ => (&CLASSIC, false),
+    };
+    let mut options = Options::read(&mut fields, model, conventions)?;
     if is_newer {
         openai::read_chat_reports(&mut fields, &mut options)?;
     } else if options.n() > 1 {

@@ -44,6 +44,11 @@ const STRUCTURED: [(&str, Read); 5] = [
 ];
 
 impl Answer {
+    /// The fields that [`Answer::read`] takes.
+    pub fn fields() -> impl Iterator<Item = &'static str> {
+        FIELDS.into_iter().map(|(name, _)| name)
+    }
+
     /// `own` is what a field of the dialect's own has asked for already.
     pub fn read(fields: &mut Fields, own: Option<Answer>) -> Result<Option<Answer>, ApiError> {
         let answer = at_most_one(fields, &FIELDS, own)?;
@@ -125,6 +130,10 @@ fn format(mut format: Fields) -> Result<Option<Form>, ApiError> {
 /// What OpenAI puts beside a schema.
 const WRAPPER: [&str; 3] = ["name", "description", "strict"];
 
+/// A bare schema has one of these, and a wrapper whose `schema` is misspelt has none.
+const KEYWORDS: [&str; 9] =
+    ["type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"];
+
 /// OpenAI's chat wraps a schema, and may leave it out. Workers AI gives the schema itself.
 fn unwrapped(format: &mut Fields) -> Result<Value, ApiError> {
     let mut given: Map<_, _> = format.require("json_schema")?;
@@ -132,6 +141,11 @@ fn unwrapped(format: &mut Fields) -> Result<Value, ApiError> {
         Some(Value::Object(schema)) => Ok(schema.into()),
         None | Some(Value::Null) if given.keys().all(|key| WRAPPER.contains(&&**key)) => {
             Ok(json!({"type": "object"}))
+        }
+        None if given.get("name").is_some_and(Value::is_string)
+            && !KEYWORDS.iter().any(|keyword| given.contains_key(*keyword)) =>
+        {
+            Err(format.invalid("json_schema", "has a `name` and other fields, but no `schema`"))
         }
         None => Ok(given.into()),
         _ => Err(format.invalid("json_schema.schema", "must be an object")),

@@ -57,6 +57,7 @@ const NEUTRAL: &[(&str, &str)] = &[
     ("length_penalty", "1"),
     ("length_penalty", "1.0"),
     ("modalities", r#"["text"]"#),
+    ("mode", r#""standard""#),
     ("no_stop_trim", "false"),
     ("raw", "false"),
     ("return_bytes", "false"),

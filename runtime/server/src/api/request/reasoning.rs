@@ -55,7 +55,10 @@ impl Reasoning {
         }
         let has_switch = model.text.template_mentions(SWITCH);
         match (variables.get(SWITCH), self.switch) {
-            (Some(own), _) if *own == false => Switch::Off { insisted_by: None },
+            (Some(own), asked) if *own == false => {
+                let asked = asked.filter(|(is_on, _)| !is_on && !has_switch);
+                Switch::Off { insisted_by: asked.map(|(_, param)| param) }
+            }
             (None, Some((is_on, param))) => {
                 variables.extend(has_switch.then(|| (SWITCH.into(), is_on.into())));
                 let insisted_by = (!has_switch).then_some(param);

@@ -113,13 +113,19 @@ fn wrapped((index, given): (usize, Value)) -> Result<Tool, ApiError> {
     checked(definition, |key| format!("{path}.function.{key}"))
 }
 
+/// What a client says of where and when a tool is run, and of what it gives back.
+const HINTS: [&str; 5] =
+    ["allowed_callers", "async", "defer_loading", "eager_input_streaming", "output_schema"];
+
 /// A tool whose fields have no wrapper. The model is shown what OpenAI's chat would show it.
-pub(in crate::api) fn flat(name: String, fields: &mut Fields) -> Result<Tool, ApiError> {
+pub(in crate::api) fn flat(name: String, mut fields: Fields) -> Result<Tool, ApiError> {
     let mut function = Map::from_iter([("name".into(), name.into())]);
     for key in ["description", "parameters", "strict"] {
         function.extend(fields.take::<Value>(key)?.map(|value| (key.into(), value)));
     }
-    checked(json!({"type": "function", "function": function}), |key| fields.param(key))
+    let tool = checked(json!({"type": "function", "function": function}), |key| fields.param(key))?;
+    fields.pass_over(&HINTS);
+    fields.finish().map(|()| tool)
 }
 
 /// `param` gives the full name of one of the function's fields.

@@ -47,11 +47,11 @@ fn turn(
                 message.calls.push(PastCall { id, name, arguments });
             }
             "tool_result" => {
-                let result = if block.has("content") {
-                    content(block, "content", text)?
-                } else {
-                    String::new()
-                };
+                let has_failed = block.take("is_error")?.unwrap_or(false);
+                let mut result = String::from(if has_failed { "Error: " } else { "" });
+                if block.has("content") {
+                    result += &content(block, "content", text)?;
+                }
                 let call_id = block.take("tool_use_id")?;
                 all.push(Message { call_id, ..Message::new(Role::Tool, result) });
             }

@@ -108,7 +108,12 @@ fn read_tools(fields: &mut Fields) -> Result<Tools, ApiError> {
             return Err(tool.invalid("type", complaint));
         }
         tool.rename("input_schema", "parameters")?;
-        tools::flat(tool.require("name")?, &mut tool)
+        let examples: Vec<Value> = tool.take("input_examples")?.unwrap_or_default();
+        let mut tool = tools::flat(tool.require("name")?, tool)?;
+        if !examples.is_empty() {
+            tool.definition["function"]["examples"] = examples.into();
+        }
+        Ok(tool)
     };
     let tools = messages::each("tools", fields.take("tools")?.unwrap_or_default(), tool)?;
     let Some(mut choice) = fields.object("tool_choice")? else {

@@ -3,19 +3,27 @@
 use plimsoll_text::{Message, PastCall, Role};
 use serde_json::{Value, json};
 
-use super::{needs_storage, toolset};
+use super::needs_storage;
+use super::toolset::{self, Toolset};
 use crate::api::body::JsonBudget;
 use crate::api::error::ApiError;
 use crate::api::request::{Fields, messages};
 
-pub(super) fn read(fields: &mut Fields, window: usize) -> Result<Vec<Message>, ApiError> {
+pub(super) fn read(
+    fields: &mut Fields,
+    window: usize,
+    tools: &mut Toolset,
+) -> Result<Vec<Message>, ApiError> {
     let instructions = fields.take("instructions")?.filter(|text: &String| !text.is_empty());
     let mut all = Vec::from_iter(instructions.map(|text| Message::new(Role::System, text)));
     match fields.require("input")? {
         Value::String(text) => all.push(Message::new(Role::User, text)),
         Value::Array(items) => {
             let mut budget = JsonBudget::new(window);
-            messages::each("input", items, |fields| item(fields, &mut budget, &mut all))?;
+            messages::each("input", items, |mut fields| match fields.peek("type") {
+                Some(kind) if kind == "additional_tools" => tools.read(&mut fields),
+                _ => item(fields, &mut budget, &mut all),
+            })?;
         }
         _ => return Err(fields.invalid("input", "must be a string or a list of items")),
     }
@@ -53,9 +61,9 @@ fn item(mut item: Fields, budget: &mut JsonBudget, all: &mut Vec<Message>) -> Re
         }
         "item_reference" => return Err(needs_storage(&item, "id")),
         // The client ran one of OpenAI's own kinds of tool, such as its shell.
-        kind if kind.ends_with("_call") && item.has("call_id") => {
+        kind if kind == "program" || kind.ends_with("_call") && item.has("call_id") => {
             let (id, name) = (item.take("call_id")?, kind.trim_end_matches("_call").into());
-            item.pass_over(&["id", "status"]);
+            item.pass_over(&["id", "status", "fingerprint"]);
             let call = PastCall { id, name, arguments: item.into_rest() };
             assistants_turn(all, |_| true).calls.push(call);
         }

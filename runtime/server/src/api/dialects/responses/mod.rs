@@ -46,8 +46,10 @@ pub(in crate::api) fn read(mut fields: Fields, model: &Model) -> Read {
             format.map(|format| Answer::of_format(format, "text.format")).transpose()?.flatten();
         text.finish()?;
     }
-    let messages = input::read(&mut fields, model.window)?;
-    let (tools, names) = toolset::read(&mut fields)?;
+    let mut toolset = toolset::Toolset::default();
+    toolset.read(&mut fields)?;
+    let messages = input::read(&mut fields, model.window, &mut toolset)?;
+    let (tools, names) = toolset.offered(&mut fields)?;
     let said = Said { input: "input", messages, tools, answer, reasoning, is_open: false };
     let conversation = Conversation::new(said, &mut fields, model)?;
 

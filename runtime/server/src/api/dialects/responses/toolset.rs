@@ -26,20 +26,25 @@ pub(super) fn joined(namespace: Option<&str>, name: &str) -> String {
     namespace.map_or_else(|| name.into(), |namespace| format!("{namespace}.{name}"))
 }
 
-pub(super) fn read(fields: &mut Fields) -> Result<(Tools, Names), ApiError> {
-    let mut set = Toolset::default();
-    messages::each("tools", fields.take("tools")?.unwrap_or_default(), |it| set.add(it, None))?;
-    let name = |tool: &Value| Some(joined(tool["namespace"].as_str(), tool["name"].as_str()?));
-    Ok((Tools::new(set.tools, Offer::read(fields, name)?)?, set.names))
-}
-
 #[derive(Default)]
-struct Toolset {
+pub(super) struct Toolset {
     tools: Vec<Tool>,
     names: Names,
 }
 
 impl Toolset {
+    /// Adds the `tools` of a request, or of an item of its input.
+    pub fn read(&mut self, fields: &mut Fields) -> Result<(), ApiError> {
+        let (path, tools) = (fields.param("tools"), fields.take("tools")?.unwrap_or_default());
+        messages::each(&path, tools, |it| self.add(it, None)).map(drop)
+    }
+
+    /// With the request's `tool_choice`.
+    pub fn offered(self, fields: &mut Fields) -> Result<(Tools, Names), ApiError> {
+        let name = |tool: &Value| Some(joined(tool["namespace"].as_str(), tool["name"].as_str()?));
+        Ok((Tools::new(self.tools, Offer::read(fields, name)?)?, self.names))
+    }
+
     fn add(&mut self, mut fields: Fields, namespace: Option<&str>) -> Result<(), ApiError> {
         let is_custom = match fields.take::<String>("type")?.as_deref().unwrap_or("function") {
             "function" => false,
@@ -52,9 +57,9 @@ impl Toolset {
             }
         };
         let name = joined(namespace, &fields.require::<String>("name")?);
-        let mut tool = tools::flat(name.clone(), &mut fields)?;
-        if is_custom {
-            let format = fields.take::<Value>("format")?.unwrap_or_default();
+        let format = is_custom.then(|| fields.take::<Value>("format")).transpose()?;
+        let mut tool = tools::flat(name.clone(), fields)?;
+        if let Some(format) = format.map(Option::unwrap_or_default) {
             let mut input = json!({"type": "string"});
             if let Some(grammar) = format["definition"].as_str() {
                 input["description"] = format!("It must match this grammar:\n{grammar}").into();

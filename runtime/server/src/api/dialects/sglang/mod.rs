@@ -39,8 +39,8 @@ const HINTS: [&str; 8] = [
     "routed_experts_start_len",
 ];
 
-/// The fields of `sampling_params` that hold for a whole request.
-const SHARED: [&str; 6] = ["n", "min_new_tokens", "json_schema", "regex", "ebnf", "choice"];
+/// The fields of `sampling_params` that hold for a whole request, as the answer's form does.
+const SHARED: [&str; 3] = ["n", "min_new_tokens", "min_tokens"];
 
 pub(super) fn routes() -> Router<Arc<State>> {
     let generate = generating_on(MethodFilter::POST.or(MethodFilter::PUT), read);
@@ -107,7 +107,7 @@ fn sampling_params(
         }
         Value::Array(each) => {
             let differs = |name: &&str| each.iter().any(|one| one[*name] != each[0][*name]);
-            if let Some(name) = SHARED.into_iter().find(differs) {
+            if let Some(name) = SHARED.into_iter().chain(Answer::fields()).find(differs) {
                 return Err(fields.invalid(NAME, format!("must all have the same `{name}`")));
             }
             each.into_iter().enumerate().map(|(at, one)| (format!("{NAME}[{at}]"), one)).collect()
