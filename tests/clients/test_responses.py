@@ -105,7 +105,7 @@ def test_tools_that_an_item_adds_are_offered_like_the_others(tiny):
     assert plain < listed == inline
 
 
-MISSPELT = "response_format.json_schema"
+MISSPELT = {"type": "json_schema", "json_schema": {"name": "x", "shema": {}}}
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,8 @@ MISSPELT = "response_format.json_schema"
         ({"tools": [{"type": "file_search", "vector_store_ids": []}]}, "tools[0].type", "no tools of its own"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type", "only text"),
         ({"tools": [{"type": "function", "name": "f", "paramters": {}}]}, "tools[0].paramters", "not a parameter"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"name": "x", "shema": {}}}}, MISSPELT, "`schema`"),
+        ({"tools": [{"type": "namespace", "name": "n" * 65, "tools": []}]}, "tools[0].name", "64 bytes"),
+        ({"text": {"format": MISSPELT}}, "text.format.json_schema", "no `schema`"),
         ({"max_output_tokens": 0}, "max_output_tokens", "from 1"),
         ({"reasoning": {"effort": "hihg"}}, "reasoning.effort", "one of"),
     ],

@@ -62,8 +62,9 @@ def catalogue(families: list[str]) -> list[Step]:
     steps.append(on(LLAMA, "require-sandbox", checks.sandboxed))
     steps += [on(kind, "non-interference", checks.non_interference) for kind in KINDS]
     steps += [same_bits(LLAMA, switch) for switch in ("graphs", "overlap", "queueing")]
-    steps += [same_bits(Fixture("llama", "tight")), same_bits(Fixture("glm_moe_dsa", "pipeline"))]
-    steps.append(on(Fixture("llama", "split"), "hand-off", checks.hand_off))
+    steps.append(same_bits(Fixture("glm_moe_dsa", "pipeline")))
+    for family in "llama", "ministral":
+        steps += [same_bits(Fixture(family, "tight")), on(Fixture(family, "split"), "hand-off", checks.hand_off)]
     for tool in SANITIZERS:
         for kind in KINDS:
             work = partial(checks.sanitize, tool, kind)

@@ -99,6 +99,8 @@ fn no_shape_of_request_takes_more_than_it_is_charged() {
     };
     let biases: serde_json::Map<_, _> = (0..403).map(|id| (id.to_string(), json!(1))).collect();
     let functions: Value = (0..256).map(|n| json!({"name": n.to_string()})).collect();
+    let name = "n".repeat(limits::NAMESPACE_BYTES);
+    let namespace = json!({"type": "namespace", "name": name, "tools": functions});
     let results = vec![json!({"type": "tool_result"}); 783];
     let requests = [
         json!({"prompt": SENTENCE.repeat(783)}),
@@ -117,7 +119,7 @@ fn no_shape_of_request_takes_more_than_it_is_charged() {
         json!({"prompt": "a", "ebnf": format!(r#"root ::= root "{}""#, "b".repeat(16_385))}),
         json!({"input": "a", "metadata": objects, "tools": functions}),
         json!({"input": "a", "tools": functions, "tool_choice": "required"}),
-        json!({"input": "a", "tools": [{"type": "namespace", "name": "n".repeat(99), "tools": functions}]}),
+        json!({"input": "a", "tools": [namespace], "tool_choice": "required"}),
         json!({"input": vec![json!({"type": "_output"}); 783]}),
         json!({"system": "a", "messages": [{"role": "user", "content": results}]}),
         json!({"text": vec!["a"; 256], "rid": "r".repeat(256), "sampling_params": vec![json!({"stop": "b"}); 256]}),

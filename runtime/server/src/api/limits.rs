@@ -12,6 +12,8 @@ pub const STOP_BYTES: usize = 1_024;
 pub const LOGIT_BIASES: usize = 4_096;
 pub const TOOLS: usize = 256;
 pub const TOOL_NAME_BYTES: usize = 128;
+/// It is written once and repeated for each member, which [`preparation_bytes`] must cover.
+pub const NAMESPACE_BYTES: usize = 64;
 /// The JSON text of everything that one grammar is compiled from.
 pub const SCHEMA_BYTES: usize = 256 << 10;
 pub const CACHE_SALT_BYTES: usize = 1_024;

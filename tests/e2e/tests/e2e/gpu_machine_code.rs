@@ -95,7 +95,8 @@ fn check(spec: &str, architectures: &[u32]) {
                     require(has("LDG", ".128"), "has no 16-byte load");
                 }
                 // The kernels that move pages are launched without overlap.
-                if arch >= 90 && !kernel.name.ends_with("_pages") {
+                let movers = ["scrub_pages", "discard_rows", "transfer_pages"];
+                if arch >= 90 && !movers.contains(&&*kernel.name) {
                     let early = early_accesses(&opcodes);
                     require(early.is_some(), "does not wait for earlier kernels");
                     // Weights have `.NA` and fp8's scales `.CONSTANT`. Which expert's weights to

@@ -6,6 +6,7 @@ use plimsoll_text::Tool;
 use serde_json::{Value, json};
 
 use crate::api::error::ApiError;
+use crate::api::limits::NAMESPACE_BYTES;
 use crate::api::request::{Fields, Offer, Tools, messages, tools};
 
 /// OpenAI's own tools that agents offer unasked. The model is not told of them, so it uses none.
@@ -75,6 +76,9 @@ impl Toolset {
     /// What it says of all its tools goes before what the first says of itself.
     fn add_namespace(&mut self, mut fields: Fields) -> Result<(), ApiError> {
         let (name, first) = (fields.require::<String>("name")?, self.tools.len());
+        if name.len() > NAMESPACE_BYTES {
+            return Err(fields.invalid("name", format!("must be at most {NAMESPACE_BYTES} bytes")));
+        }
         let (path, members) = (fields.param("tools"), fields.require("tools")?);
         messages::each(&path, members, |member| self.add(member, Some(&name)))?;
         if let Some((about, first)) =
