@@ -61,7 +61,7 @@ def fails_unless_without(*switches):
 def test_steps_are_chosen_by_parts_of_their_names():
     assert len(set(names(STEPS))) == len(STEPS)
     assert names(select(STEPS, ["llama-8b"], ["PyTorch"])) == ["selftest llama-8b", "bench llama-8b"]
-    assert names(select(STEPS, ["hand-off", "parity llama$"], [])) == ["parity llama", "hand-off llama_split"]
+    assert names(select(STEPS, ["hand-off l", "parity llama$"], [])) == ["parity llama", "hand-off llama_split"]
     for only, skip in (["parity", "parrot"], []), ([], ["parrot"]), (["bench"], ["bench"]):
         with pytest.raises(ValueError, match="parrot|leaves no step"):
             select(STEPS, only, skip)
