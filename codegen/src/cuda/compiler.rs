@@ -55,10 +55,13 @@ impl Compiler {
             // Leaves the machine code as it is, and embeds the PTX, for profilers and the simulator.
             "--generate-line-info",
         ];
-        let cache = env::var_os(CACHE).map(PathBuf::from).or_else(|| {
-            let target = target_folders().into_iter().next();
-            target.map(|target| target.join("plimsoll-cubins"))
-        });
+        let cache = env::var_os(CACHE)
+            .filter(|folder| !folder.is_empty())
+            .map(PathBuf::from)
+            .or_else(|| {
+                let target = target_folders().into_iter().next();
+                target.map(|target| target.join("plimsoll-cubins"))
+            });
         Ok(Compiler {
             library_bytes: fs::metadata(folder.join(LIBRARY)).map_or(0, |file| file.len()),
             folder,

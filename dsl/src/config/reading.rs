@@ -76,7 +76,13 @@ impl Reader<'_> {
             .set("hidden", config.count("hidden_size"), |it| it.hidden)
             .bounds("positions", self.positions(), |it| Tokens(it.positions), is_within)
             .block("norm", Block::new("rms").set("eps", eps, |eps| *eps), |it| it.norm_eps)
-            .set("head", is_tied.map(head), |it| head(it.tied_head))
+            // A fine-tune can hold a head of its own under a config that ties it.
+            .bounds(
+                "head",
+                is_tied.map(head),
+                |it| head(it.tied_head),
+                |it, said| !it.tied_head || *said == head(true),
+            )
             .block("matrices", self.matrices(), |it| it.fp8)
             .unless("float")
             .holds("layers", Blocks::layer_count(config), |it| it.layers.len() as u32)

@@ -65,7 +65,8 @@ fn every_number_that_changes_the_imported_spec_is_a_difference_by_name() {
             let others = "max_position_embeddings decoder_sparse_step num_nextn_predict_layers";
             let is_same = imported(&path, |config| config[key] = changed.clone())
                 .is_ok_and(|other| other == spec);
-            if !is_same && !others.contains(key) {
+            let ties = key == "tie_word_embeddings" && changed == true;
+            if !is_same && !others.contains(key) && !ties {
                 let error = held(&spec, family, json!({ key: changed })).expect_err(key);
                 assert!(error.contains(key), "{key}: {error}");
                 differences += 1;
@@ -133,6 +134,13 @@ fn only_a_known_family_has_a_default_for_the_indexers_pairing() {
     held(&halves, "glm_moe_dsa", changes).unwrap();
     let error = held(&halves, "glm_moe_dsa", json!({ "indexer_rope_interleave": null }));
     assert!(error.unwrap_err().contains("no indexer_rope_interleave, which means neighbours"));
+}
+
+#[test]
+fn a_spec_may_untie_a_head_that_its_configuration_ties_but_not_the_reverse() {
+    assert_eq!(held(&spec_of("llama"), "llama", json!({"tie_word_embeddings": true})), Ok(()));
+    let error = held(&spec_of("qwen2"), "qwen2", json!({"tie_word_embeddings": false}));
+    assert!(error.unwrap_err().contains("`head` of `model`: the spec has tied"));
 }
 
 #[test]

@@ -29,6 +29,11 @@ pub enum Error {
     NotFinite(String),
     #[error("the checkpoint differs from the spec, which has no use for {0}")]
     Unread(String),
+    #[error(
+        "the spec ties the head to the embedding, but the checkpoint's {head} differs from its \
+         {embedding} in row {row}; use it with `head = untied`, or name it in `unread`"
+    )]
+    Untied { head: String, embedding: String, row: usize },
     #[error("{0}")]
     Hub(String),
     /// The hub could not be asked, or may answer later.

@@ -12,12 +12,14 @@ mod shard;
 mod stamp;
 #[cfg(test)]
 mod tests;
+mod tied;
 mod unread;
 mod weights;
 
 pub use error::Error;
 pub use hub::{Hub, Resolved};
 pub use matrix::{FP8_BLOCK, Fp8Matrix, Matrix};
+pub use unread::matches;
 pub use weights::Weights;
 
 /// The result of anything that reads a checkpoint.
@@ -25,6 +27,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
+const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 /// The other files that can change an answer, where a checkpoint has them.
 const EXTRAS: [&str; 5] = [
     "tokenizer_config.json",

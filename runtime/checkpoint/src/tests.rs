@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use crate::unread::matches;
 use crate::weights::{INDEX, SINGLE};
-use crate::{CONFIG, Result, Weights};
+use crate::{CONFIG, Result, TOOL_TEMPLATE, Weights};
 
 type Stored = (&'static str, Dtype, Vec<usize>, Vec<u8>);
 
@@ -203,10 +203,31 @@ fn the_digest_follows_content_and_ignores_sharding_and_threads() {
     // Operators pin digests, so this one must hold in every release.
     assert_eq!(first, "blake3:c5a0661877d667579641c2ab976e64781af03cc15594c591079de943ad4e17bf");
     assert_eq!(first, digest(&sharded(&tensors), 2));
+    fs::create_dir(dir.path().join("additional_chat_templates")).unwrap();
+    fs::write(dir.path().join(TOOL_TEMPLATE), "a").unwrap();
+    assert_eq!(digest(&dir, 1), format!("{first}+{}", blake3::hash(b"a")));
+    fs::remove_file(dir.path().join(TOOL_TEMPLATE)).unwrap();
     fs::write(dir.path().join("chat_template.jinja"), "").unwrap();
     assert_ne!(first, digest(&dir, 1));
     *tensors[2].3.last_mut().unwrap() ^= 1;
     assert_ne!(first, digest(&single(&tensors), 1));
+}
+
+#[test]
+fn a_tied_matrix_may_be_saved_under_either_name_or_both_but_not_differently() {
+    let tied = |tensors: &[Stored]| -> Result<Vec<f32>> {
+        let (dir, mut row) = (single(tensors), vec![0.0; 783]);
+        let mut weights = Weights::open(dir.path())?;
+        weights.tie("a", "c", [17, 783])?;
+        weights.matrix("a", 17, 783)?.read_f32(16, &mut row);
+        weights.check_all_read(&[]).map(|()| row)
+    };
+    let [embedding, _, mut head] = three_formats();
+    for saved in [&[embedding.clone()][..], &[head.clone()], &[embedding.clone(), head.clone()]] {
+        assert_eq!(tied(saved).unwrap(), values(17 * 783)[16 * 783..]);
+    }
+    *head.3.last_mut().unwrap() ^= 1;
+    assert_fails(tied(&[embedding, head]), "c differs from its a in row 16");
 }
 
 #[test]

@@ -26,8 +26,10 @@ impl Weights {
     }
 }
 
+/// Whether `glob`, in which `*` stands for any text, matches `name`.
+///
 /// The earliest place for each part leaves most room for the rest, so nothing is tried twice.
-pub(crate) fn matches(glob: &str, name: &str) -> bool {
+pub fn matches(glob: &str, name: &str) -> bool {
     let Some((head, tail)) = glob.split_once('*') else { return glob == name };
     let (middle, end) = tail.rsplit_once('*').unwrap_or(("", tail));
     let inner = name.strip_prefix(head).and_then(|rest| rest.strip_suffix(end));

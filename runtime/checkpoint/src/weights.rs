@@ -13,7 +13,7 @@ use crate::matrix::{FP8_BLOCK, Format, Fp8Matrix, Fp8Values, Matrix, Values};
 use crate::random::Random;
 use crate::shard::{Shard, Span};
 use crate::stamp::Stamp;
-use crate::{CONFIG, EXTRAS, Error, Result, TOKENIZER};
+use crate::{CONFIG, EXTRAS, Error, Result, TOKENIZER, TOOL_TEMPLATE};
 
 pub(crate) const SINGLE: &str = "model.safetensors";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
@@ -22,6 +22,8 @@ pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub struct Weights {
     shards: Vec<Shard>,
     pub(crate) tensors: BTreeMap<String, Tensor>,
+    /// The names under which other tensors are read.
+    pub(crate) aliases: BTreeMap<String, String>,
     seed: Option<u64>,
     /// Of every file that can change an answer, with the shards last.
     stamps: Vec<Stamp>,
@@ -40,9 +42,9 @@ impl Weights {
     /// Maps a folder's safetensors, single or sharded, and checks that each file is whole.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref();
-        let others = [CONFIG, TOKENIZER, INDEX].into_iter().chain(EXTRAS);
+        let others = [CONFIG, TOKENIZER, INDEX, TOOL_TEMPLATE].into_iter().chain(EXTRAS);
         let stamps = others.map(|name| Stamp::of(dir.join(name))).collect();
-        let mut weights = Self { shards: Vec::new(), tensors: BTreeMap::new(), seed: None, stamps };
+        let mut weights = Self { seed: None, stamps, ..Self::random(0) };
         let added =
             shard_names(dir)?.iter().try_for_each(|file| weights.add_shard(&dir.join(file)));
         weights.check_unchanged().and(added).map(|()| weights)
@@ -58,7 +60,8 @@ impl Weights {
     /// Weights that depend only on the seed and each tensor's name, scaled to keep activations
     /// near unit size. They say nothing of a model's answers.
     pub fn random(seed: u64) -> Self {
-        Self { shards: Vec::new(), tensors: BTreeMap::new(), seed: Some(seed), stamps: Vec::new() }
+        let (tensors, aliases) = Default::default();
+        Self { shards: Vec::new(), tensors, aliases, seed: Some(seed), stamps: Vec::new() }
     }
 
     /// A one-dimensional tensor.
@@ -116,6 +119,7 @@ impl Weights {
     }
 
     fn find(&self, name: &str, shape: &[usize]) -> Result<&Tensor> {
+        let name = self.aliases.get(name).map_or(name, String::as_str);
         let tensor = self.tensors.get(name).ok_or_else(|| Error::MissingTensor(name.into()))?;
         if tensor.shape != shape {
             let (found, needed) = (tensor.shape.clone(), shape.to_vec());

@@ -3,8 +3,8 @@
 mod bench;
 mod verify;
 
-use std::io;
 use std::process::ExitCode;
+use std::{env, io};
 
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
@@ -39,11 +39,14 @@ pub fn main(deployment: &'static Deployment) -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// Every `--some-flag` is also `PLIMSOLL_SOME_FLAG`.
+/// Every `--some-flag` is also `PLIMSOLL_SOME_FLAG`, unless that is empty.
 fn command_line() -> clap::Command {
     let with_variable = |flag: Arg| {
         let Some(long) = flag.get_long() else { return flag };
         let name = format!("PLIMSOLL_{}", long.to_uppercase().replace('-', "_"));
+        if env::var_os(&name).is_some_and(|value| value.is_empty()) {
+            return flag;
+        }
         let is_switch = matches!(flag.get_action(), ArgAction::SetTrue);
         let flag = flag.env(&*name.leak());
         if is_switch { flag.value_parser(BoolishValueParser::new()) } else { flag }

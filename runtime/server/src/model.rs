@@ -7,7 +7,8 @@ use std::time::Duration;
 use std::{env, panic, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use plimsoll_checkpoint::{Hub, Weights};
+use plimsoll_checkpoint::{Hub, Weights, matches};
+use plimsoll_dsl::tensors::Tensor;
 use plimsoll_dsl::{config, model};
 use plimsoll_engine::backend::{Backend, Check, Depth};
 use plimsoll_engine::{Engine, Settings, TenantLimits};
@@ -62,24 +63,35 @@ impl Deployment {
     /// which runs until its last clone is dropped. Nothing is served, logged or sandboxed.
     pub fn load(&self, options: &LoadOptions) -> Result<Model> {
         let dir = self.locate(options.weights.as_deref())?;
-        self.start(&self.open(&dir)?, &dir, options)
+        self.start(&self.open(&dir)?, &dir, options, true)
     }
 }
 
 /// The steps of loading, which the commands take one by one. They are no part of the released surface.
 #[doc(hidden)]
 impl Deployment {
-    /// [`Deployment::load`], while another thread digests the checkpoint.
+    /// [`Deployment::load`], while another thread digests the checkpoint. A file that `pinned` does
+    /// not cover is not read.
     pub(crate) fn load_identified(
         &self,
         dir: &Path,
         options: &LoadOptions,
+        pinned: Option<&str>,
     ) -> Result<(Model, Identity)> {
+        let tool_file = pinned.is_none_or(|pinned| pinned.contains('+'));
         let weights = self.open(dir)?;
         let threads = options.threads.map_or_else(cores, NonZero::get);
         let digests = || (executable_digest(), weights.digest(dir, threads));
-        let ((program, digest), model) = beside(digests, || self.start(&weights, dir, options));
-        let (model, program, weights_digest) = (model?, program?, digest?);
+        let ((program, digest), model) =
+            beside(digests, || self.start(&weights, dir, options, tool_file));
+        let (model, program, mut weights_digest) = (model?, program?, digest?);
+        if let Some(end) = weights_digest.find('+').filter(|_| !tool_file) {
+            tracing::warn!(
+                weights_digest,
+                "the pin does not cover tool_use.jinja, which is not used"
+            );
+            weights_digest.truncate(end);
+        }
 
         let template = options.chat_template.as_deref();
         let processor = &model.engine.info().processor;
@@ -111,10 +123,18 @@ impl Deployment {
     }
 
     pub fn open(&self, dir: &Path) -> Result<Weights> {
-        let weights = Weights::open(dir)?;
+        let mut weights = Weights::open(dir)?;
         let path = dir.join("config.json");
         let bytes = fs::read(&path).with_context(|| path.display().to_string())?;
-        config::check(&bytes, &self.spec()?)?;
+        let spec = self.spec()?;
+        config::check(&bytes, &spec)?;
+        let [embedding, head] =
+            [Tensor::Embedding, Tensor::Head].map(|it| format!("{}.weight", spec.tensors.stem(it)));
+        if spec.tied_head && !spec.unread.iter().any(|glob| matches(glob, &head)) {
+            let tied =
+                weights.tie(&embedding, &head, [spec.vocab, spec.hidden].map(|it| it as usize));
+            weights.check_unchanged().and(tied)?;
+        }
         Ok(weights)
     }
 
@@ -173,11 +193,17 @@ impl Deployment {
         Ok(engine)
     }
 
-    fn start(&self, weights: &Weights, dir: &Path, options: &LoadOptions) -> Result<Model> {
+    fn start(
+        &self,
+        weights: &Weights,
+        dir: &Path,
+        options: &LoadOptions,
+        tool_file: bool,
+    ) -> Result<Model> {
         let chat_template = options.chat_template.clone();
         let text_options = plimsoll_text::Options { chat_template, redact: self.redact };
         let (text, engine) = beside(
-            || Text::load(dir, &text_options),
+            || Text::load_with(dir, &text_options, tool_file),
             || self.engine(self.backend(weights, options)?, weights, options),
         );
         weights.check_unchanged()?;

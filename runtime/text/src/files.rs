@@ -20,6 +20,9 @@ pub const FILES: [&str; 7] = [
     "config.json",
 ];
 
+/// Read too, where a checkpoint has a template for conversations with tools.
+const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+
 /// The variables through which a template names special tokens.
 pub(crate) const SPECIAL_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
@@ -45,13 +48,14 @@ pub(crate) struct Files {
     tokenizer_config: Value,
     special_tokens_map: Value,
     template: Option<String>,
+    tool_template: Option<String>,
     template_json: Value,
     generation: Value,
     model: Value,
 }
 
 impl Files {
-    pub fn read(folder: &Path) -> Result<Files, LoadError> {
+    pub fn read(folder: &Path, tool_file: bool) -> Result<Files, LoadError> {
         let failed = |name: &str, why: String| LoadError::new(folder.join(name).display(), why);
         let text = |name: &str| match fs::read_to_string(folder.join(name)) {
             Ok(text) => Ok(Some(text)),
@@ -69,23 +73,29 @@ impl Files {
             tokenizer_config: json(config)?,
             special_tokens_map: json(special)?,
             template: text(template)?,
+            tool_template: if tool_file { text(TOOL_TEMPLATE)? } else { None },
             template_json: json(template_json)?,
             generation: json(generation)?,
             model: json(model)?,
         })
     }
 
-    /// A file of its own wins over `tokenizer_config.json`. Of several templates, the default.
-    pub fn chat_template(&self) -> Option<String> {
-        let within = |file: &Value| {
-            let entry = match &file["chat_template"] {
-                Value::Array(all) => &all.iter().find(|one| one["name"] == "default")?["template"],
-                single => single,
+    /// The default template and the one for tools. Files of their own win over the JSON files.
+    pub fn chat_templates(&self) -> [Option<String>; 2] {
+        let listed = |name: &str| {
+            let within = |file: &Value| {
+                let entry = match &file["chat_template"] {
+                    Value::Array(all) => &all.iter().find(|one| one["name"] == name)?["template"],
+                    Value::Object(all) => all.get(name)?,
+                    single => Some(single).filter(|_| name == "default")?,
+                };
+                entry.as_str().map(str::to_owned)
             };
-            entry.as_str().map(str::to_owned)
+            let found = within(&self.template_json).or_else(|| within(&self.tokenizer_config));
+            found.filter(|_| self.template.is_none())
         };
-        let own = self.template.clone().or_else(|| within(&self.template_json));
-        own.or_else(|| within(&self.tokenizer_config))
+        [(&self.template, "default"), (&self.tool_template, "tool_use")]
+            .map(|(own, name)| own.clone().or_else(|| listed(name)))
     }
 
     /// Those of [`SPECIAL_NAMES`] that the checkpoint sets, with their markers.
@@ -126,6 +136,8 @@ impl Files {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use crate::fixtures::{self, Checkpoint};
     use crate::{Chat, Options, Text, TextError};
 
@@ -153,6 +165,37 @@ mod tests {
 
         let bare = Checkpoint::byte_level().with("tokenizer_config.json", "{}").load();
         assert_eq!(bare.encode_chat(&Chat::user("x"), 99), Err(TextError::NoTemplate));
+    }
+
+    #[test]
+    fn a_conversation_with_tools_takes_the_template_for_them_if_its_calls_can_be_read() {
+        let own = "<tool_call> {{ tools[0].function.name }}";
+        let listed = |tool_use| {
+            let named = [("default", "{{ messages | length }} plain"), ("tool_use", tool_use)];
+            let list = named.map(|(name, source)| json!({"name": name, "template": source}));
+            let config = json!({ "chat_template": list }).to_string();
+            Checkpoint::byte_level().with("tokenizer_config.json", &config)
+        };
+        let chat = Chat { tools: vec![fixtures::tool("clock", json!({}))], ..Chat::user("x") };
+        let said = |text: Text| [&Chat::user("x"), &chat].map(|it| fixtures::rendered(&text, it));
+        let own = format!("{{% if tools %}}{own}{{% endif %}}");
+        assert_eq!(said(listed(&own).load()), ["1 plain", "<tool_call> clock"]);
+        assert_eq!(said(listed(&own).load_with("flag")), ["flag", "flag"]);
+        // The second message is the system prompt that offers the tools.
+        assert_eq!(said(listed("Action: {{ tools }}").load()), ["1 plain", "2 plain"]);
+        assert_eq!(said(listed("{% if %}").load()), ["1 plain", "2 plain"]);
+        let needy =
+            "{{ raise_exception('') if not tools }}<tool_call> tool_calls {{ messages | length }}";
+        let twice = Chat { messages: [&chat.messages[..]; 2].concat(), ..chat.clone() };
+        assert_eq!(fixtures::rendered(&listed(needy).load(), &twice), "<tool_call> tool_calls 2");
+
+        let filed = listed(&own).with("chat_template.jinja", "file");
+        assert_eq!(said(filed.load()), ["file", "file"]);
+        std::fs::create_dir(filed.path().join("additional_chat_templates")).unwrap();
+        assert_eq!(
+            said(filed.with(super::TOOL_TEMPLATE, &own).load()),
+            ["file", "<tool_call> clock"]
+        );
     }
 
     #[test]

@@ -49,6 +49,8 @@ pub struct Text {
     pub tokenizer: Tokenizer,
     pub defaults: Defaults,
     template: Option<Template>,
+    /// For conversations that offer tools, if the checkpoint has another template for those.
+    tool_template: Option<Template>,
     redactor: Redactor,
     compiler: Local,
 }
@@ -56,22 +58,40 @@ pub struct Text {
 impl Text {
     /// Loads a checkpoint folder's [`FILES`], of which only `tokenizer.json` is required.
     pub fn load(folder: &Path, options: &Options) -> Result<Text, LoadError> {
-        let files = Files::read(folder)?;
-        let source = options.chat_template.clone().or_else(|| files.chat_template());
+        Text::load_with(folder, options, true)
+    }
+
+    /// [`Text::load`], perhaps without the template for tools that has a file of its own.
+    #[doc(hidden)]
+    pub fn load_with(folder: &Path, options: &Options, tool_file: bool) -> Result<Text, LoadError> {
+        let files = Files::read(folder, tool_file)?;
+        let given = options.chat_template.clone().map(|source| [Some(source), None]);
+        let [source, for_tools] = given.unwrap_or_else(|| files.chat_templates());
+        let sources: String = source.iter().chain(&for_tools).map(String::as_str).collect();
         let special = files.special_tokens();
         let named: Vec<&str> = special.iter().map(|(_, marker)| marker.as_str()).collect();
-        let tokenizer = Tokenizer::parse(&files.tokenizer, source.as_deref().unwrap_or(""), &named)
+        let tokenizer = Tokenizer::parse(&files.tokenizer, &sources, &named)
             .map_err(|reason| LoadError::new(folder.join("tokenizer.json").display(), reason))?;
-        let template = source
-            .map(|source| Template::compile(&source, &special, &tokenizer))
-            .transpose()
-            .map_err(|reason| LoadError::new("the chat template", reason))?;
+        let compile = |source: Option<String>, name| {
+            let template = source.map(|source| Template::compile(&source, &special, &tokenizer));
+            template.transpose().map_err(|reason| LoadError::new(name, reason))
+        };
+        let template = compile(source, "the chat template")?;
+        let tool_template = match compile(for_tools, "the chat template for tools") {
+            own if template.is_none() => own?,
+            Ok(own) => own.filter(|own| own.offers_tools),
+            Err(error) => {
+                tracing::warn!(%error, "conversations with tools take the default template");
+                None
+            }
+        };
         Ok(Text {
             defaults: files.defaults(&tokenizer)?,
             redactor: Redactor::new(options.redact)?,
             compiler: Local::default(),
             tokenizer,
             template,
+            tool_template,
         })
     }
 
@@ -91,14 +111,14 @@ impl Text {
 
     /// Renders and encodes a conversation. Only the template itself can write a control token.
     pub fn encode_chat(&self, chat: &Chat, window: usize) -> Result<Vec<u32>, TextError> {
-        let template = self.template.as_ref().ok_or(TextError::NoTemplate)?;
+        let template = self.template(!chat.tools.is_empty()).ok_or(TextError::NoTemplate)?;
         let rendered = template.render(chat, &self.redactor)?;
         self.tokenizer.encode_pieces(seal::pieces(&rendered, self.tokenizer.controls()), window)
     }
 
     /// [`Text::encode_chat`], but it stops inside the last message, so that a reply continues that.
     pub fn encode_open_chat(&self, chat: &Chat, window: usize) -> Result<Vec<u32>, TextError> {
-        let template = self.template.as_ref().ok_or(TextError::NoTemplate)?;
+        let template = self.template(!chat.tools.is_empty()).ok_or(TextError::NoTemplate)?;
         let rendered = template.render_open(chat, &self.redactor)?;
         self.tokenizer.encode_pieces(seal::pieces(&rendered, self.tokenizer.controls()), window)
     }
@@ -116,7 +136,7 @@ impl Text {
 
     /// How this model writes tool calls.
     pub fn tool_format(&self) -> ToolFormat {
-        self.template.as_ref().and_then(|template| template.tools).unwrap_or(ToolFormat::Qwen)
+        self.template(true).and_then(|template| template.tools).unwrap_or(ToolFormat::Qwen)
     }
 
     /// Whether the model can reason before it answers, in `<think>` and `</think>`.
@@ -126,7 +146,7 @@ impl Text {
 
     /// Whether the chat template's source holds this text, such as a variable's name.
     pub fn template_mentions(&self, text: &str) -> bool {
-        self.template.as_ref().is_some_and(|template| template.source.contains(text))
+        self.template.iter().chain(&self.tool_template).any(|it| it.source.contains(text))
     }
 
     /// Whether a reply to this encoded conversation starts with reasoning.
@@ -153,5 +173,9 @@ impl Text {
     /// indexes the vocabulary. Nothing here bounds time or memory, so the schema must be trusted.
     pub fn grammar(&self, shape: &Shape, vocab: u32) -> Result<Grammar, TextError> {
         self.compiler.compile(self, shape, vocab).map_err(TextError::Grammar)
+    }
+
+    fn template(&self, has_tools: bool) -> Option<&Template> {
+        self.tool_template.as_ref().filter(|_| has_tools).or(self.template.as_ref())
     }
 }

@@ -64,8 +64,9 @@ impl Repo {
         Ok(file)
     }
 
-    pub(super) fn link(&self, etag: &str, path: &Path) -> Result<()> {
-        replace(path, |draft| symlink(Path::new("../../blobs").join(etag), draft))
+    pub(super) fn link(&self, etag: &str, commit: &str, name: &str) -> Result<()> {
+        let blob = format!("{}../../blobs/{etag}", "../".repeat(name.matches('/').count()));
+        replace(&self.snapshot(commit).join(name), |draft| symlink(blob, draft))
     }
 
     fn absence(&self, commit: &str, name: &str) -> PathBuf {

@@ -3,18 +3,17 @@
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read, Write};
 use std::path::Path;
-use std::thread;
 use std::time::Duration;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+use ureq::Body;
 
 use super::cache::make_parent;
 use super::client::{Client, RemoteFile};
+use super::transport::PAUSES;
 use crate::{Error, Result};
 
-/// Attempts in a row that may bring no new byte.
-const ATTEMPTS: u32 = 3;
 const BUFFER_BYTES: usize = 1 << 18;
 /// Smaller files arrive before a bar could be read.
 const ANNOUNCED_BYTES: u64 = 8 << 20;
@@ -26,17 +25,17 @@ pub(super) fn download(client: &Client<'_>, file: &RemoteFile, blob: &Path) -> R
     let draft = File::options().create(true).append(true).open(&path).map_err(Error::io(&path))?;
     let length = || draft.metadata().map(|facts| facts.len()).map_err(Error::io(&path));
 
-    let bar = progress_bar(file);
+    let bar = progress_bar(file, client.hub.environment.shows_progress());
     let (mut furthest, mut failures) = (length()?, 0);
     while length()? < file.size {
-        match append(client, file, length()?, (&draft, &path), &bar) {
+        match append(client.open(file, length()?)?, file, (&draft, &path), &bar) {
             Ok(()) => break,
             Err(Error::Unreachable(_)) if length()? > furthest => {
                 (furthest, failures) = (length()?, 0)
             }
-            Err(Error::Unreachable(_)) if failures + 1 < ATTEMPTS => {
+            Err(Error::Unreachable(_)) if failures < PAUSES.len() => {
+                (client.hub.sleep)(Duration::from_secs(PAUSES[failures]));
                 failures += 1;
-                thread::sleep(Duration::from_millis(250) * failures);
             }
             Err(error) => return Err(error),
         }
@@ -54,13 +53,11 @@ pub(super) fn download(client: &Client<'_>, file: &RemoteFile, blob: &Path) -> R
 }
 
 fn append(
-    client: &Client<'_>,
+    (start, body): (u64, Body),
     file: &RemoteFile,
-    from: u64,
     (mut draft, path): (&File, &Path),
     bar: &ProgressBar,
 ) -> Result<()> {
-    let (start, body) = client.open(file, from)?;
     draft.set_len(start).map_err(Error::io(path))?;
     bar.set_position(start);
     let mut body = bar.wrap_read(body.into_reader().take(file.size - start));
@@ -96,8 +93,8 @@ fn hash_matches(path: &Path, file: &RemoteFile) -> io::Result<bool> {
     }
 }
 
-fn progress_bar(file: &RemoteFile) -> ProgressBar {
-    if file.size < ANNOUNCED_BYTES {
+fn progress_bar(file: &RemoteFile, is_wanted: bool) -> ProgressBar {
+    if !is_wanted || file.size < ANNOUNCED_BYTES {
         return ProgressBar::hidden();
     }
     if !io::stderr().is_terminal() {

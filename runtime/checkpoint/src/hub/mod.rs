@@ -3,24 +3,26 @@
 mod cache;
 mod client;
 mod download;
+mod environment;
 #[cfg(test)]
 mod tests;
+mod transport;
 
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::time::Duration;
+use std::{env, fs, thread};
 
 use self::cache::Repo;
-use self::client::Client;
+use self::client::{Client, Found, RemoteFile};
+use self::environment::Environment;
+use self::transport::Tries;
 use crate::weights::{INDEX, SINGLE, indexed_shards, shard_names};
-use crate::{CONFIG, EXTRAS, Error, Result, TOKENIZER};
+use crate::{CONFIG, EXTRAS, Error, Result, TOKENIZER, TOOL_TEMPLATE};
 
 /// A model hub and the cache of what came from it.
 pub struct Hub {
-    /// `None` where the environment names no folder, not even a home.
-    cache: Option<PathBuf>,
-    endpoint: String,
-    token: Option<String>,
-    offline: bool,
+    environment: Environment,
+    sleep: fn(Duration),
 }
 
 /// A model's configuration at one commit.
@@ -32,32 +34,12 @@ pub struct Resolved {
 }
 
 impl Hub {
-    /// Reads `HF_HUB_CACHE`, `HF_HOME`, `HF_TOKEN`, `HF_ENDPOINT` and `HF_HUB_OFFLINE` as the hub's
-    /// own tools do.
+    /// Reads the variables of the hub's own tools, and curl's for proxies.
     pub fn from_env() -> Self {
-        Self::from_variables(|name| env::var(name).ok())
-    }
-
-    fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Self {
-        let text = |name| lookup(name).map(|v| v.trim().to_owned()).filter(|v| !v.is_empty());
-        let path = |name| {
-            let value = text(name)?;
-            match (value.strip_prefix("~/"), text("HOME")) {
-                (Some(rest), Some(home)) => Some(Path::new(&home).join(rest)),
-                _ => Some(PathBuf::from(value)),
-            }
-        };
-        let caches = path("XDG_CACHE_HOME").or_else(|| Some(path("HOME")?.join(".cache")));
-        let home = path("HF_HOME").or_else(|| Some(caches?.join("huggingface")));
-        let saved_token = || fs::read_to_string(home.as_ref()?.join("token")).ok();
-        let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-        Self {
-            cache: path("HF_HUB_CACHE").or_else(|| Some(home.as_ref()?.join("hub"))),
-            endpoint: endpoint.trim_end_matches('/').into(),
-            token: text("HF_TOKEN").or_else(|| Some(saved_token()?.trim().to_owned())),
-            offline: text("HF_HUB_OFFLINE")
-                .is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase())),
-        }
+        let variables = env::vars_os().filter_map(|(name, value)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        });
+        Self { environment: Environment::new(variables), sleep: thread::sleep }
     }
 
     /// Pins a revision (by default `main`) to its commit, and reads its `config.json`.
@@ -99,7 +81,7 @@ impl Hub {
         let snapshot = self.snapshot(id, revision)?;
         let shards = shard_names(&snapshot)?;
         fs::create_dir_all(dir).map_err(Error::io(dir))?;
-        let names = [CONFIG, TOKENIZER, INDEX].into_iter().chain(EXTRAS);
+        let names = [CONFIG, TOKENIZER, INDEX, TOOL_TEMPLATE].into_iter().chain(EXTRAS);
         let names = names.chain(shards.iter().map(String::as_str));
         let mut missing = Vec::new();
         for (from, to) in names.map(|name| (snapshot.join(name), dir.join(name))) {
@@ -118,15 +100,19 @@ impl Hub {
             return Err(Error::Hub(format!("{revision:?} is not a commit, a branch or a tag")));
         }
         let no_cache = || Error::Hub("there is no folder for downloads: set HF_HOME".into());
-        let repo = Repo::new(self.cache.as_ref().ok_or_else(no_cache)?, id);
+        let repo = Repo::new(&self.environment.cache().ok_or_else(no_cache)?, id);
         let client = Client::new(self, id);
         if is_commit(revision) {
             return Ok(Snapshot { repo, client, commit: revision.into() });
         }
-        let commit = match client.describe(revision, CONFIG) {
-            Ok(Some(file)) => repo.set_reference(revision, &file.commit).map(|()| file.commit)?,
-            Ok(None) => return Err(client.lacks(revision, CONFIG)),
-            Err(error @ Error::Unreachable(_)) => repo.reference(revision).ok_or(error)?,
+        let cached = repo.reference(revision);
+        let tries = if cached.is_some() { Tries::One } else { Tries::Several };
+        let commit = match client.describe(revision, CONFIG, tries) {
+            Ok(Found::File(file)) => {
+                repo.set_reference(revision, &file.commit).map(|()| file.commit)?
+            }
+            Ok(Found::Never | Found::NotNow) => return Err(client.lacks(revision, CONFIG)),
+            Err(error @ Error::Unreachable(_)) => cached.ok_or(error)?,
             Err(error) => return Err(error),
         };
         Ok(Snapshot { repo, client, commit })
@@ -143,38 +129,54 @@ struct Snapshot<'a> {
 impl Snapshot<'_> {
     /// A file's place in the cache, or `None` if this commit has no such file.
     fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        self.look_up(name, Tries::Several)?.iter().try_for_each(|file| self.download(file))?;
+        Ok(Some(self.repo.snapshot(&self.commit).join(name)).filter(|path| path.exists()))
+    }
+
+    /// A file that the hub has and the cache lacks.
+    fn look_up(&self, name: &str, tries: Tries) -> Result<Option<RemoteFile>> {
         let path = self.repo.snapshot(&self.commit).join(name);
-        if path.exists() {
-            return Ok(Some(path));
-        }
-        if self.repo.is_absent(&self.commit, name) {
+        if path.exists() || self.repo.is_absent(&self.commit, name) {
             return Ok(None);
         }
-        let Some(file) = self.client.describe(&self.commit, name)? else {
-            // Without its configuration, it may be the commit that is missing, and only for now.
-            if name != CONFIG {
-                self.repo.mark_absent(&self.commit, name);
-            }
-            return Ok(None);
-        };
+        match self.client.describe(&self.commit, name, tries)? {
+            Found::File(file) => return Ok(Some(file)),
+            Found::Never => self.repo.mark_absent(&self.commit, name),
+            Found::NotNow => {}
+        }
+        Ok(None)
+    }
+
+    fn download(&self, file: &RemoteFile) -> Result<()> {
         let _lock = self.repo.lock(&file.etag)?;
         let blob = self.repo.blob(&file.etag);
         if !blob.exists() {
-            download::download(&self.client, &file, &blob)?;
+            download::download(&self.client, file, &blob)?;
         }
-        self.repo.link(&file.etag, &path)?;
-        Ok(Some(path))
+        self.repo.link(&file.etag, &self.commit, &file.name)
     }
 
-    /// Everything but the weights. Other tools do not always record that an optional file does not
-    /// exist, so what they left, if it `seems_whole`, still serves when the hub cannot be asked.
+    /// Everything but the weights. The cache does not always know that an optional file does not
+    /// exist, so if it `seems_whole` it still serves when the hub will not say.
     fn small_files(&self, seems_whole: bool) -> Result<()> {
+        let dir = self.repo.snapshot(&self.commit);
+        let seems_whole = seems_whole && [CONFIG, TOKENIZER].iter().all(|it| dir.join(it).exists());
         self.require(CONFIG)?;
         self.require(TOKENIZER)?;
-        match EXTRAS.iter().try_for_each(|name| self.file(name).map(drop)) {
-            Err(Error::Unreachable(_)) if seems_whole => Ok(()),
-            other => other,
+        let tries = if seems_whole { Tries::One } else { Tries::Several };
+        for name in EXTRAS.into_iter().chain([TOOL_TEMPLATE]) {
+            match self.look_up(name, tries) {
+                Err(_) if seems_whole => break,
+                // Released caches lack this one, and may be read-only.
+                Ok(Some(file)) if seems_whole && name == TOOL_TEMPLATE => {
+                    if let Err(error) = self.download(&file) {
+                        eprintln!("Going on without {name}: {error}");
+                    }
+                }
+                found => found?.iter().try_for_each(|file| self.download(file))?,
+            }
         }
+        Ok(())
     }
 
     fn require(&self, name: &str) -> Result<PathBuf> {

@@ -151,7 +151,8 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     let prepared = if is_early { sandbox.prepare() } else { Prepared::default() };
     // Not sooner: on older kernels that stage covers only the threads that start after it.
     logging::begin_writing();
-    let (model, identity) = deployment.load_identified(&dir, &options)?;
+    let (model, identity) =
+        deployment.load_identified(&dir, &options, args.weights_digest.as_deref())?;
     if let Some(pinned) = &args.weights_digest {
         let found = &identity.weights_digest;
         ensure!(
@@ -312,8 +313,9 @@ fn address(text: &str) -> Result<SocketAddr, String> {
 
 fn digest(text: &str) -> Result<String, &'static str> {
     let text = text.trim().to_lowercase();
-    let hash = blake3::Hash::from_hex(text.strip_prefix("blake3:").unwrap_or(&text));
-    hash.map(|hash| format!("blake3:{hash}")).map_err(|_| "expected `blake3:` and 64 hex digits")
+    let parts = text.strip_prefix("blake3:").unwrap_or(&text);
+    let is_whole = parts.splitn(2, '+').all(|part| blake3::Hash::from_hex(part).is_ok());
+    is_whole.then(|| format!("blake3:{parts}")).ok_or("expected `blake3:` and 64 hex digits")
 }
 
 fn on_error() -> impl TypedValueParser<Value = OnError> {

@@ -54,6 +54,11 @@ impl ToolFormat {
             None
         }
     }
+
+    /// Whether a template that cannot write calls still asks for them as [`ToolFormat::Qwen`].
+    pub(crate) fn is_tagged_json(source: &str) -> bool {
+        source.contains(CALL) && !source.contains("<function=") && !source.contains(KEY)
+    }
 }
 
 /// Whether a reply starts with reasoning.

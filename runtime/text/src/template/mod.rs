@@ -13,14 +13,16 @@ use std::borrow::Cow;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use regex::Regex;
+use serde_json::json;
 
 use crate::redact::Redactor;
 use crate::seal::{self, Controls};
-use crate::{Chat, Message, PastCall, Role, TextError, Tokenizer, ToolFormat};
+use crate::{Chat, Message, PastCall, Role, TextError, Tokenizer, Tool, ToolFormat};
 use context::Context;
 pub use effort::EFFORTS;
 
 const NAME: &str = "chat_template";
+const TRIAL_TOOL: &str = "a_tool_on_trial";
 
 /// Marks where the last message ends. The space shows whether the template trims it.
 const OPEN_END: &str = "\u{fdd4} ";
@@ -33,8 +35,10 @@ const FUEL_PER_BYTE: u64 = 4;
 /// A compiled template, and what its source says about the model's formats.
 pub(crate) struct Template {
     environment: Environment<'static>,
-    /// `None` if it has no place for tools, or asks for a format that cannot be parsed.
+    /// `None` if it has no place for calls, or asks for a format that cannot be parsed.
     pub tools: Option<ToolFormat>,
+    /// Whether it tells the model of its tools, and asks for a format that can be parsed.
+    pub offers_tools: bool,
     pub source: String,
     knows_developer: bool,
     takes_system: bool,
@@ -64,9 +68,12 @@ impl Template {
             efforts: Default::default(),
             environment,
             tools: ToolFormat::of_template(source),
+            offers_tools: true,
             source: source.into(),
             knows_developer: false,
         };
+        template.offers_tools = template.tools.is_some()
+            || (ToolFormat::is_tagged_json(source) && template.shows_tools());
         template.knows_developer = template.quotes("developer");
         template.takes_system = template.try_out(&[Role::System, Role::User]).is_some();
         template.takes_parallel_calls = template.renders_two_calls();
@@ -79,14 +86,25 @@ impl Template {
 
     fn try_out(&self, roles: &[Role]) -> Option<String> {
         let messages = roles.iter().map(|&role| Message::new(role, "Hi")).collect();
-        self.render(&Chat { messages, ..Chat::default() }, &Redactor::default()).ok()
+        self.try_chat(Chat { messages, ..Chat::default() })
+    }
+
+    /// A template for tools may fail without any.
+    fn try_chat(&self, chat: Chat) -> Option<String> {
+        let render = |chat: &Chat| self.render(chat, &Redactor::default()).ok();
+        render(&chat).or_else(|| self.offers_tools.then(|| render(&with_a_tool(chat)))?)
+    }
+
+    fn shows_tools(&self) -> bool {
+        let prompt = self.render(&with_a_tool(Chat::user("Hi")), &Redactor::default());
+        prompt.is_ok_and(|prompt| prompt.contains(TRIAL_TOOL))
     }
 
     fn renders_two_calls(&self) -> bool {
-        let call = PastCall { id: None, name: "f".into(), arguments: serde_json::json!({}) };
+        let call = PastCall { id: None, name: "f".into(), arguments: json!({}) };
         let mut chat = Chat::user("Hi");
         chat.messages.push(Message { calls: vec![call; 2], ..Message::new(Role::Assistant, "") });
-        self.render(&chat, &Redactor::default()).is_ok()
+        self.try_chat(chat).is_some()
     }
 
     /// A marker that the template assembles would silently be encoded as text. Say so at start-up.
@@ -105,11 +123,13 @@ impl Template {
     /// The prompt, with the template's own markers sealed.
     pub fn render(&self, chat: &Chat, redactor: &Redactor) -> Result<String, TextError> {
         let mut context = Context::new(redactor, self.knows_developer);
-        let (messages, tools): (Cow<[Message]>, &[_]) = match self.tools {
+        let (tools, unoffered): (&[_], &[_]) =
+            if self.offers_tools { (&chat.tools, &[]) } else { (&[], &chat.tools) };
+        let messages: Cow<[Message]> = match self.tools {
             None if tool_prompt::is_needed(chat) => {
-                (tool_prompt::messages(chat, redactor, self.takes_system).into(), &[])
+                tool_prompt::messages(chat, unoffered, redactor, self.takes_system).into()
             }
-            _ => (Cow::from(&chat.messages), &chat.tools),
+            _ => Cow::from(&chat.messages),
         };
         let mut messages = repeats::joined(messages, &self.alternating);
         if !self.takes_parallel_calls {
@@ -134,6 +154,13 @@ impl Template {
         rendered.truncate(if trims { rendered[..end].trim_end().len() } else { end });
         Ok(rendered)
     }
+}
+
+fn with_a_tool(chat: Chat) -> Chat {
+    let parameters = json!({"type": "object", "properties": {}});
+    let function = json!({"name": TRIAL_TOOL, "description": "", "parameters": parameters});
+    let definition = json!({"type": "function", "function": function});
+    Chat { tools: vec![Tool { name: TRIAL_TOOL.into(), definition }], ..chat }
 }
 
 fn environment() -> Result<Environment<'static>, Error> {

@@ -4,7 +4,7 @@
 use serde_json::json;
 
 use crate::redact::Redactor;
-use crate::{Chat, Message, Role};
+use crate::{Chat, Message, Role, Tool};
 
 const INTRODUCTION: &str = "You can call these functions:";
 const INSTRUCTION: &str = "To call one, reply in this form:\n<tool_call>\n\
@@ -15,9 +15,14 @@ pub(super) fn is_needed(chat: &Chat) -> bool {
     !chat.tools.is_empty() || chat.messages.iter().any(uses_tools)
 }
 
-/// The conversation with only system, user and assistant text. JSON is masked before it is
-/// written, as its escapes would hide the boundaries of words.
-pub(super) fn messages(chat: &Chat, redactor: &Redactor, takes_system: bool) -> Vec<Message> {
+/// The conversation with only system, user and assistant text, and an offer of `tools`.
+/// JSON is masked before it is written, as its escapes would hide the boundaries of words.
+pub(super) fn messages(
+    chat: &Chat,
+    tools: &[Tool],
+    redactor: &Redactor,
+    takes_system: bool,
+) -> Vec<Message> {
     let mut messages: Vec<Message> = Vec::with_capacity(chat.messages.len() + 1);
     let mut after_result = false;
     for message in &chat.messages {
@@ -39,14 +44,14 @@ pub(super) fn messages(chat: &Chat, redactor: &Redactor, takes_system: bool) -> 
         after_result = message.role == Role::Tool;
     }
 
-    if !chat.tools.is_empty() {
+    if !tools.is_empty() {
         let instructs = |first: &Message| matches!(first.role, Role::System | Role::Developer);
         if messages.first().is_none_or(|first| takes_system && !instructs(first)) {
             messages.insert(0, Message::new(Role::System, ""));
         }
         let opening = &mut messages[0].content;
         append(opening, "\n\n", INTRODUCTION);
-        for tool in &chat.tools {
+        for tool in tools {
             append(
                 opening,
                 "\n",

@@ -35,13 +35,16 @@ fn copy() -> (Folder, Fixture) {
 
 /// The checkpoint's tensors, after an edit to their header. `more` bytes follow the data.
 fn with_header(more: usize, edit: impl FnOnce(&mut Value, usize)) -> Vec<u8> {
-    let file = original("model.safetensors");
+    [edited(&original("model.safetensors"), edit), vec![0; more]].concat()
+}
+
+fn edited(file: &[u8], edit: impl FnOnce(&mut Value, usize)) -> Vec<u8> {
     let (length, rest) = file.split_first_chunk().unwrap();
     let (header, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
     let mut header = serde_json::from_slice(header).unwrap();
     edit(&mut header, data.len());
     let header = header.to_string();
-    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data, &vec![0; more]].concat()
+    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat()
 }
 
 fn stdout(fixture: &Fixture, arguments: &[&str]) -> String {
@@ -121,6 +124,35 @@ fn a_configuration_that_differs_from_the_spec_is_refused_with_every_difference()
 }
 
 #[test]
+fn a_tied_model_refuses_a_head_that_was_trained_apart() {
+    let (dir, reference) = (Folder::new(), tests_path("reference/qwen2"));
+    for name in ["config.json", "tokenizer.json"] {
+        dir.replace(name, fs::read(reference.join(name)).unwrap());
+    }
+    let file = fs::read(reference.join("model.safetensors")).unwrap();
+    let mut bytes = 0;
+    let mut file = edited(&file, |header, end| {
+        let mut head = header["model.embed_tokens.weight"].clone();
+        let [from, to] = [0, 1].map(|at| head["data_offsets"][at].as_u64().unwrap() as usize);
+        bytes = to - from;
+        head["data_offsets"] = json!([end, end + bytes]);
+        header["lm_head.weight"] = head;
+    });
+    file.resize(file.len() + bytes, 0);
+    dir.replace("model.safetensors", file);
+    let fixture = Fixture::cpu("qwen2").env("PLIMSOLL_WEIGHTS", dir.path(""));
+    refuses(&fixture, &[], &["lm_head.weight differs", "head = untied"]);
+}
+
+#[test]
+fn an_empty_variable_is_unset() {
+    let names = ["CHAT_TEMPLATE", "DRAIN_TIMEOUT", "SERVED_MODEL_NAME", "ROLE", "REQUIRE_SANDBOX"];
+    let empty = |fixture: Fixture, name: &&str| fixture.env(&format!("PLIMSOLL_{name}"), "");
+    let server = names.iter().fold(Fixture::cpu("llama"), empty).serve(&[]);
+    assert_eq!(server.client.get("/health").0, 200);
+}
+
+#[test]
 fn a_sighup_while_it_starts_does_not_end_the_server() {
     let dir = Folder::new();
     let template = dir.path("template");
@@ -186,6 +218,17 @@ fn the_fingerprint_follows_what_changes_answers_and_a_digest_pins_the_weights() 
         version(&fixture.clone().env("FIXTURE", "llama_f32"), &pin),
     ];
     assert!(others.iter().all(|other| other["fingerprint"] != first["fingerprint"]));
+
+    fs::create_dir(dir.path("additional_chat_templates")).unwrap();
+    let tools = |source| fs::write(dir.path("additional_chat_templates/tool_use.jinja"), source);
+    tools("one").unwrap();
+    assert_eq!(version(&fixture, &pin), first);
+    let second = version(&fixture, &[]);
+    assert_ne!(second["fingerprint"], first["fingerprint"]);
+    let longer = ["--weights-digest", second["weights_digest"].as_str().unwrap()];
+    assert_eq!(version(&fixture, &longer), second);
+    tools("two").unwrap();
+    refuses(&fixture, &longer, &["the weights' digest is blake3:"]);
 
     let mut tensors = original("model.safetensors");
     *tensors.iter_mut().nth_back(1).unwrap() ^= 1;

@@ -1,105 +1,6 @@
-use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
-use std::thread;
-
-use ring::digest::{SHA256, digest};
-use tempfile::TempDir;
+//! Downloads, and what they leave in the cache.
 
 use super::*;
-
-const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
-
-/// What a mock hub holds, how it misbehaves, and the requests that it has had.
-#[derive(Default)]
-struct Remote {
-    files: BTreeMap<String, Vec<u8>>,
-    token: Option<&'static str>,
-    /// The weights stop arriving at this offset.
-    breaks_at: Option<usize>,
-    corrupts: bool,
-    ignores_ranges: bool,
-    requests: Vec<String>,
-}
-
-impl Remote {
-    fn answer(&mut self, mut stream: TcpStream) {
-        let lines = BufReader::new(&stream).lines().map_while(|line| line.ok());
-        let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-        let header = |start: &str| head.iter().find_map(|line| line.strip_prefix(start));
-        let words: Vec<_> = head[0].split(' ').collect();
-        let name = words[1].rsplit('/').next().unwrap();
-        let range = header("range: bytes=").filter(|_| !self.ignores_ranges);
-        let from = range.map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
-        self.requests.push(format!("{} {name} {from}", words[0]));
-
-        let mut body = self.files.get(name).cloned().unwrap_or_default();
-        let etag = hex::encode(digest(&SHA256, &body));
-        let status = match self.files.contains_key(name) {
-            _ if self.token.is_some() && self.token != header("authorization: Bearer ") => 401,
-            false => 404,
-            true if from > 0 => 206,
-            true => 200,
-        };
-        let length = body.len() - from;
-        if name == SINGLE && status < 300 {
-            body[500] ^= u8::from(self.corrupts);
-            body.truncate(self.breaks_at.unwrap_or(usize::MAX));
-        }
-        let facts =
-            format!("etag: \"{etag}\"\r\nx-repo-commit: {COMMIT}\r\ncontent-length: {length}");
-        write!(stream, "HTTP/1.1 {status} X\r\nconnection: close\r\n{facts}\r\n\r\n").unwrap();
-        if words[0] == "GET" {
-            stream.write_all(&body[from..]).unwrap();
-        }
-    }
-}
-
-struct Mock {
-    remote: Arc<Mutex<Remote>>,
-    endpoint: String,
-    home: TempDir,
-}
-
-impl Mock {
-    fn new(weights: &[(&str, Vec<u8>)]) -> Self {
-        let small = [(CONFIG, b"{}".to_vec()), (TOKENIZER, b"[]".to_vec())];
-        let files =
-            small.iter().chain(weights).map(|(name, body)| (name.to_string(), body.clone()));
-        let remote = Arc::new(Mutex::new(Remote { files: files.collect(), ..Remote::default() }));
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let endpoint = format!("http://{}", listener.local_addr().unwrap());
-        let served = remote.clone();
-        thread::spawn(move || {
-            listener.incoming().flatten().for_each(|stream| served.lock().unwrap().answer(stream));
-        });
-        Self { remote, endpoint, home: TempDir::new().unwrap() }
-    }
-
-    fn single() -> Self {
-        Self::new(&[(SINGLE, weights())])
-    }
-
-    fn hub(&self, more: &[(&str, &str)]) -> Hub {
-        let base =
-            [("HF_HOME", self.home.path().to_str().unwrap()), ("HF_ENDPOINT", &self.endpoint)];
-        let variables: BTreeMap<_, _> = base.iter().chain(more).copied().collect();
-        Hub::from_variables(|name| variables.get(name).map(|value| value.to_string()))
-    }
-
-    fn snapshot(&self) -> Result<PathBuf> {
-        self.hub(&[]).snapshot("org/model", COMMIT)
-    }
-
-    fn requests(&self) -> Vec<String> {
-        std::mem::take(&mut self.remote.lock().unwrap().requests)
-    }
-}
-
-fn weights() -> Vec<u8> {
-    (0..783).map(|index| index as u8).collect()
-}
 
 #[test]
 fn a_download_has_the_standard_layout_and_is_never_repeated() {
@@ -201,4 +102,39 @@ fn fetch_copies_every_shard_and_overwrites_nothing() {
     let error = mock.hub(&[]).fetch("org/model", COMMIT, &dir).unwrap_err();
     assert!(error.to_string().contains("config.json exists and differs"));
     assert_eq!(fs::read_to_string(dir.join(CONFIG)).unwrap(), "mine");
+}
+
+#[test]
+fn only_the_hubs_own_word_marks_a_file_as_absent() {
+    let mock = Mock::new(&[(SINGLE, weights()), (EXTRAS[0], b"{}".to_vec())]);
+    let dir = mock.hub(&[]).without_weights("org/model", COMMIT).unwrap();
+    fs::remove_file(dir.join(EXTRAS[0])).unwrap();
+    mock.script(&["404 X", "404 X", "404 X"]);
+    assert!(mock.snapshot().unwrap_err().to_string().contains("no safetensors weights"));
+    assert_eq!(mock.snapshot().unwrap(), dir);
+    assert!(dir.join(EXTRAS[0]).exists());
+}
+
+#[test]
+fn a_whole_cache_serves_at_once_whatever_the_hub_says_of_optional_files() {
+    let mock = Mock::single();
+    let dir = mock.hub(&[]).snapshot("org/model", "main").unwrap();
+    fs::remove_dir_all(dir.join("../../.no_exist")).unwrap();
+    for status in ["503 X", "401 X", "405 X", "200 X"] {
+        mock.script(&["503 X", status]);
+        assert_eq!(mock.hub(&[]).snapshot("org/model", "main").unwrap(), dir);
+    }
+    assert_eq!(
+        mock.hub(&[("CURL_CA_BUNDLE", "/dev/null")]).snapshot("org/model", COMMIT).unwrap(),
+        dir
+    );
+    assert_eq!(pauses(), [0; 0]);
+}
+
+#[test]
+fn a_template_in_a_folder_is_downloaded_and_fetched() {
+    let mock = Mock::new(&[(SINGLE, weights()), (TOOL_TEMPLATE, b"tools".to_vec())]);
+    let dir = mock.home.path().join("copy");
+    mock.hub(&[]).fetch("org/model", COMMIT, &dir).unwrap();
+    assert_eq!(fs::read(dir.join(TOOL_TEMPLATE)).unwrap(), b"tools");
 }
