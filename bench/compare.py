@@ -6,6 +6,7 @@ turns, row by row; each figure is a median, and the ratio is against the faster 
 """
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -25,7 +26,10 @@ from harness import Client, arguments
 
 
 def with_openvino(model: Path) -> Generate:
-    pipeline = openvino_genai.LLMPipeline(str(model), "CPU", INFERENCE_NUM_THREADS=THREADS)
+    # Held to instructions without BF16, it would still choose that precision, and then fail.
+    is_held = os.environ.get("ONEDNN_MAX_CPU_ISA") in ("AVX2", "AVX512_CORE", "AVX512_CORE_VNNI")
+    precision = {"INFERENCE_PRECISION_HINT": "f32"} if is_held else {}
+    pipeline = openvino_genai.LLMPipeline(str(model), "CPU", INFERENCE_NUM_THREADS=THREADS, **precision)
 
     def generate(prompts: list[list[int]], tokens: int) -> None:
         ids = np.array(prompts, dtype=np.int64)
@@ -53,7 +57,9 @@ def main() -> None:
     parser.add_argument("peers", type=Path, help="the folder given to install_peers.sh")
     parser.add_argument("--int8", action="store_true", help="8-bit weights: the first row only")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--row", action="append", choices=[row.name for row in ROWS], help="by default, all")
     args = parser.parse_args()
+    rows = [row for row in ROWS if not args.row or row.name in args.row]
     engines: dict[str, Callable[[Row], float]] = {
         "server": partial(rate, over_http(Client(args.url, args.key))),
         "llama.cpp": partial(llama_rate, args.peers, "q8_0" if args.int8 else "bf16"),
@@ -63,7 +69,7 @@ def main() -> None:
         engine(Row("warm-up", 64, 0, 1, 0))
 
     short = []
-    for row in [replace(ROWS[0], target=1.3)] if args.int8 else ROWS:
+    for row in [replace(ROWS[0], target=1.3)] if args.int8 else rows:
         rounds = [{name: engine(row) for name, engine in engines.items()} for _ in range(args.rounds)]
         rates = {name: median(one[name] for one in rounds) for name in engines}
         ratio = rates["server"] / max(rates["llama.cpp"], rates["OpenVINO"])
