@@ -22,3 +22,10 @@ mod memory;
 mod ptx;
 
 pub use driver::Counters;
+
+/// Prints a line in one write. The program's log shares the stream, and a record that landed between
+/// the pieces of a formatted print would no longer parse.
+fn say(message: &str) {
+    let line = format!("gpu-sim: {message}\n");
+    eprint!("{line}");
+}

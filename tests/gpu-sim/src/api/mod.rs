@@ -70,7 +70,7 @@ fn report(Error { code, message }: Error) -> u32 {
     let last = reports.iter().rfind(|report| report.thread == thread && report.code == code as u32);
     if last.is_none_or(|last| last.message.to_bytes() != message.as_bytes()) {
         if code != Code::NotReady {
-            eprintln!("gpu-sim: {message}");
+            crate::say(&message);
         }
         let mut name = String::from("CUDA_ERROR");
         for letter in format!("{code:?}").chars() {
@@ -122,7 +122,7 @@ extern "C" fn cuInit(_flags: u32) -> u32 {
             Err(error) => return report(error),
         }
         // `cargo run` puts the target folder on the library path, so this can be loaded unasked.
-        eprintln!("gpu-sim: this process is using the GPU simulator, not a GPU");
+        crate::say("this process is using the GPU simulator, not a GPU");
     }
     0
 }

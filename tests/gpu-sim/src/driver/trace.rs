@@ -30,7 +30,7 @@ impl Trace {
         let Some(file) = &mut self.0 else { return };
         let line = format!("{{\"event\":\"{event}\",\"device\":{device}{fields}}}\n");
         if let Err(error) = file.write_all(line.as_bytes()) {
-            eprintln!("gpu-sim: the trace ends here: {error}");
+            crate::say(&format!("the trace ends here: {error}"));
             self.0 = None;
         }
     }
