@@ -1,12 +1,13 @@
 //! The CPU emitter: a graph in; Rust that instantiates the backend's ops at its dimensions out.
 
 mod ops;
+mod weights;
 
 use ops::{Emitter, number, variant};
 use plimsoll_capacity::Bytes;
 use plimsoll_cpu_layout::{self as cpu, Form, Need};
 use plimsoll_dsl::plan::{Footprint, Target};
-use plimsoll_ir::{Block, Graph, Layout, Matrix, RESIDUAL, Rotation, StoreId};
+use plimsoll_ir::{Block, Graph, Layout, RESIDUAL, Rotation, StoreId};
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
 
@@ -43,9 +44,8 @@ pub fn loader(graph: &Graph, target: &Target) -> TokenStream {
     let emitter = Emitter { graph, layout: &layout };
 
     let precision = variant(graph.precision);
-    let Matrix { name: embedding, rows: vocab, columns: hidden, .. } = &graph.embedding;
-    let [vocab, hidden, rows, batch, activations] =
-        [*vocab, *hidden, target.chunk.0, target.batch.into(), layout.bytes].map(number);
+    let [vocab, rows, batch, activations] =
+        [graph.embedding.rows, target.chunk.0, target.batch.into(), layout.bytes].map(number);
     let (Need { lane, shared }, cached) = (sizes(graph, target).need, token_bytes(graph));
     let ([lane, shared], cached) =
         ([lane as u64, shared as u64].map(number), cached.into_iter().map(number));
@@ -53,7 +53,7 @@ pub fn loader(graph: &Graph, target: &Target) -> TokenStream {
         let (index, at) = (number(value.0 as u64), emitter.at(value));
         quote!((#index, #at))
     });
-    let (format, residual) = (ops::format(&graph.embedding), emitter.at(RESIDUAL));
+    let (embedding, residual) = (weights::matrix(&graph.embedding), emitter.at(RESIDUAL));
     let angles = graph.angle_tables().into_iter().map(|Rotation { frequencies, amplitude, .. }| {
         quote!(Angles::load(loader, &[#(#frequencies),*], #amplitude)?)
     });
@@ -80,7 +80,8 @@ pub fn loader(graph: &Graph, target: &Target) -> TokenStream {
         quote!(for _layer in #start..#end { #name(loader, &angles)?; })
     });
     let final_norm = ops::norm(&graph.final_norm);
-    let own_head = crate::option((graph.head != graph.embedding).then_some(&graph.head.name));
+    let own_head =
+        crate::option((graph.head != graph.embedding).then(|| weights::matrix(&graph.head)));
     quote! {{
         use ::plimsoll::__private::cpu::ops::*;
         use ::plimsoll::__private::cpu::*;
@@ -98,7 +99,7 @@ pub fn loader(graph: &Graph, target: &Target) -> TokenStream {
             cached: &[#(#cached),*],
         };
         Loader::build(CAPACITY, shape, weights, threads, |loader| {
-            let embed = Embed::load(loader, #embedding, #format, #hidden, #residual)?;
+            let embed = Embed::load(loader, #embedding, #residual)?;
             let angles = [#(#angles),*];
             #(#layers)*
             Head::load(loader, embed, #final_norm, #own_head)

@@ -2,11 +2,12 @@
 
 use std::fmt::Debug;
 
-use plimsoll_cpu_layout::{Form, Format};
+use plimsoll_cpu_layout::Form;
 use plimsoll_ir::*;
 use proc_macro2::{Ident, Literal, TokenStream};
 use quote::{format_ident, quote};
 
+use super::weights::{matrix, vector};
 use crate::option;
 
 /// The name of a variant that has no fields.
@@ -18,14 +19,9 @@ pub(super) fn number(value: u64) -> Literal {
     Literal::u64_unsuffixed(value)
 }
 
-pub(super) fn format(matrix: &Matrix) -> TokenStream {
-    let format = variant(Format::of(matrix));
-    quote!(Format::#format)
-}
-
 pub(super) fn norm(Norm { gain, eps }: &Norm) -> TokenStream {
-    let name = &gain.name;
-    quote!(Norm(#name, #eps))
+    let gain = vector(gain);
+    quote!(Norm(#gain, #eps))
 }
 
 fn activation(activation: Activation) -> TokenStream {
@@ -44,15 +40,9 @@ fn load(op: &str, dimensions: &[u64], arguments: TokenStream) -> TokenStream {
 }
 
 fn matrices(parts: &[Projection]) -> TokenStream {
-    let named = |name: &str, length: u64| {
-        let length = number(length);
-        quote!((#name, #length))
-    };
-    let format = format(&parts[0].matrix);
-    let biases =
-        parts.iter().flat_map(|part| &part.bias).map(|bias| named(&bias.name, bias.length));
-    let parts = parts.iter().map(|part| named(&part.matrix.name, part.matrix.rows));
-    quote!(Matrices { format: #format, parts: &[#(#parts),*], biases: &[#(#biases),*] })
+    let biases = parts.iter().flat_map(|part| &part.bias).map(vector);
+    let parts = parts.iter().map(|part| matrix(&part.matrix));
+    quote!(Matrices { parts: &[#(#parts),*], biases: &[#(#biases),*] })
 }
 
 pub(super) struct Emitter<'a> {
@@ -95,7 +85,7 @@ impl Emitter<'_> {
             Op::Map(map) => self.map(map),
             Op::Write(op) => {
                 let (input, norm, store) = (self.view(&op.input), norm(&op.norm), store(op.store));
-                let (bias, rotation) = (name(&op.bias), self.rotation(&op.rotation));
+                let (bias, rotation) = (optional(&op.bias), self.rotation(&op.rotation));
                 let sizes = [op.input.width, op.norm.gain.length, op.turned];
                 load("Write", &sizes, quote!(#input, #norm, #bias, #rotation, #store))
             }
@@ -108,35 +98,35 @@ impl Emitter<'_> {
                 load("Select", &sizes, quote!(#rotation, [#(#values),*], #keys))
             }
             Op::Absorb(Absorb { shape, query, kv_up, rotation, out }) => {
-                let (matrix, rotation) = (by_head(kv_up, shape), self.rotation(rotation));
+                let (matrix, rotation) = (matrix(kv_up), self.rotation(rotation));
                 let (query, out) = (self.view(query), at(*out));
                 let sizes = [shape.heads, shape.kv_rank, shape.nope_dim, shape.rope_dim];
                 load("Absorb", &sizes, quote!(#matrix, #rotation, [#query, #out]))
             }
             Op::Expand(Expand { shape, input, kv_up, out }) => {
-                let (matrix, [input, out]) = (by_head(kv_up, shape), [*input, *out].map(at));
+                let (matrix, [input, out]) = (matrix(kv_up), [*input, *out].map(at));
                 let sizes = [shape.heads, shape.kv_rank, shape.value_dim];
                 load("Expand", &sizes, quote!(#matrix, [#input, #out]))
             }
             Op::Route(op @ Route { experts, normalise, scale, .. }) => {
-                let (bias, logits) = (name(&op.bias), self.view(&op.logits));
+                let (bias, logits) = (optional(&op.bias), self.view(&op.logits));
                 let routing = quote!(Routing { bias: #bias, normalise: #normalise, scale: #scale });
                 let [choices, weights] = [op.choices, op.weights].map(at);
                 let sizes = [experts.count, experts.active];
                 load("Route", &sizes, quote!(#routing, #logits, #choices, #weights))
             }
             Op::ExpertsUp(op @ ExpertsUp { experts, gate, up, .. }) => {
-                let (input, format) = (self.input(&op.input), format(gate));
-                let (names, values) = ([&gate.name, &up.name], [op.choices, op.out].map(at));
+                let input = self.input(&op.input);
+                let (pair, values) = ([gate, up].map(matrix), [op.choices, op.out].map(at));
                 let activation = activation(op.activation);
-                let arguments = quote!(#input, [#(#names),*], #format, #activation, [#(#values),*]);
+                let arguments = quote!(#input, [#(#pair),*], #activation, [#(#values),*]);
                 load("ExpertsUp", &[hidden, gate.rows, experts.count, experts.active], arguments)
             }
             Op::ExpertsDown(op @ ExpertsDown { experts, down, .. }) => {
-                let (name, format) = (&down.name, format(down));
                 let values = [op.input, op.choices, op.weights, op.parts, RESIDUAL].map(at);
                 let sizes = [hidden, down.columns, experts.count, experts.active];
-                load("ExpertsDown", &sizes, quote!(#name, #format, [#(#values),*]))
+                let down = matrix(down);
+                load("ExpertsDown", &sizes, quote!(#down, [#(#values),*]))
             }
         }
     }
@@ -189,9 +179,9 @@ impl Emitter<'_> {
             Epilogue::Store(out) => plain(false, *out),
             Epilogue::Residual => plain(true, RESIDUAL),
             Epilogue::Gate(by, out) => {
-                let (format, by, out) = (format(&parts[0].matrix), activation(*by), self.at(*out));
-                let names = parts.iter().map(|part| &part.matrix.name);
-                let arguments = quote!(#input, [#(#names),*], #format, #by, #out);
+                let (by, out) = (activation(*by), self.at(*out));
+                let pair = parts.iter().map(|part| matrix(&part.matrix));
+                let arguments = quote!(#input, [#(#pair),*], #by, #out);
                 load("Gate", &[inputs, outputs / 2], arguments)
             }
             Epilogue::Qkv(Qkv { heads, norms, rotation, query, keys, values }) => {
@@ -207,12 +197,6 @@ impl Emitter<'_> {
     }
 }
 
-fn name(vector: &Option<Vector>) -> TokenStream {
-    option(vector.as_ref().map(|vector| &vector.name))
-}
-
-/// The name and format of `kv_up`, and the rows that it has for each head.
-fn by_head(kv_up: &Matrix, shape: &LatentHeads) -> TokenStream {
-    let (name, format, rows) = (&kv_up.name, format(kv_up), number(kv_up.rows / shape.heads));
-    quote!(#name, #format, #rows)
+fn optional(bias: &Option<Vector>) -> TokenStream {
+    option(bias.as_ref().map(vector))
 }

@@ -6,7 +6,7 @@ use plimsoll_capacity::Tokens;
 use plimsoll_cuda_program::wire::{Buffers, Paged};
 use plimsoll_cuda_program::{
     Address, Argument, Count, Element, Extent, Kernel, Launch, Op, Order, Program, Section, Stage,
-    Tensor, Values, Vector, Weight,
+    Values, Vector, Weight,
 };
 use plimsoll_dsl::plan::{Processor, Target};
 use plimsoll_ir::{self as ir, Graph, Layout, Rotation, ValueId, View};
@@ -252,28 +252,26 @@ impl<'a> Builder<'a> {
         Values { offset, width: view.width, stride: value.width, format }
     }
 
-    /// Loads `parts`, end to end.
-    pub fn vectors(&mut self, parts: &[&ir::Vector], order: Order) -> Vector {
-        let tensor =
-            |part: &&ir::Vector| Tensor { name: part.name.clone(), rows: part.length, columns: 1 };
-        let parts = parts.iter().map(tensor).collect();
-        let mut vector = Vector { address: Address::Own(0), parts, order };
+    /// Loads `parts`, end to end, for each of `count` experts or just once.
+    pub fn vectors(&mut self, parts: &[&ir::Vector], count: u64, order: Order) -> Vector {
+        let parts = parts.iter().copied().cloned().collect();
+        let mut vector = Vector { address: Address::Own(0), count, parts, order };
         let mut loaded = self.section.weights.iter().filter_map(|weight| match weight {
             Weight::Vector(known) => Some(known),
             Weight::Matrix(_) | Weight::Constant(..) => None,
         });
-        if let Some(known) =
-            loaded.find(|known| known.parts == vector.parts && known.order == order)
+        if let Some(known) = loaded
+            .find(|known| (&known.parts, known.count, known.order) == (&vector.parts, count, order))
         {
             return known.clone();
         }
-        vector.address = Address::Own(self.reserve(vector.length() * 4));
+        vector.address = Address::Own(self.reserve(count * vector.length() * 4));
         self.section.weights.push(Weight::Vector(vector.clone()));
         vector
     }
 
     pub fn vector(&mut self, vector: &ir::Vector) -> Address {
-        self.vectors(&[vector], Order::Plain).address
+        self.vectors(&[vector], 1, Order::Plain).address
     }
 
     /// The address of one of the step's counts.

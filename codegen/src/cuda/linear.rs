@@ -36,7 +36,7 @@ impl Builder<'_> {
         let matrices: Vec<_> = op.parts.iter().map(|part| &part.matrix).collect();
         let biases: Vec<_> = op.parts.iter().filter_map(|part| part.bias.as_ref()).collect();
         let (input, matrix) = (self.input(&op.input), &self.stacked(&matrices, 1, order));
-        let bias = (!biases.is_empty()).then(|| self.vectors(&biases, order).address);
+        let bias = (!biases.is_empty()).then(|| self.vectors(&biases, 1, order).address);
         let product = Product { label, matrix, used: 1, bias, epilogue };
         if let Epilogue::Qkv(Qkv { norms: Some(norms), keys, .. }) = &op.epilogue {
             self.normalised_heads(product, input, norms, block.stores[keys.0].dim);

@@ -4,7 +4,7 @@
 use std::ops::RangeInclusive;
 
 use plimsoll_cuda_program::{
-    Address, Argument, Count, Cut, Element, Extent, Matrix, Order, STRIP, Tensor, Values, Weight,
+    Address, Argument, Count, Cut, Element, Extent, Matrix, Order, STRIP, Values, Weight,
 };
 use plimsoll_ir::{self as ir, Precision};
 
@@ -126,12 +126,7 @@ impl Builder<'_> {
         order: Order,
     ) -> Matrix {
         let format = parts[0].encoding.element;
-        let tensor = |part: &&ir::Matrix| Tensor {
-            name: part.name.clone(),
-            rows: part.rows,
-            columns: part.columns,
-        };
-        let (address, parts) = (Address::Own(0), parts.iter().map(tensor).collect());
+        let (address, parts) = (Address::Own(0), parts.iter().copied().cloned().collect());
         let mut matrix = Matrix { address, count, rows, columns, format, parts, cut, order };
         matrix.address = Address::Own(self.reserve(count * matrix.bytes_each()));
         self.section.weights.push(Weight::Matrix(matrix.clone()));

@@ -271,11 +271,11 @@ impl Lowering<'_> {
             WeightFormat::Int8 | WeightFormat::Stored => Encoding::plain(self.narrow),
         };
         let name = format!("{}.weight", self.model.tensors.stem(tensor));
-        Matrix { name, rows, columns, encoding }
+        Matrix::whole(name, [rows, columns], encoding)
     }
 
     fn vector(&self, tensor: Tensor, ending: &str, length: u64) -> Vector {
-        Vector { name: format!("{}.{ending}", self.model.tensors.stem(tensor)), length }
+        Vector::whole(format!("{}.{ending}", self.model.tensors.stem(tensor)), length)
     }
 
     fn norm(&self, gain: Tensor, length: u64, eps: f64) -> Norm {

@@ -25,6 +25,8 @@ pub enum Error {
     Shape { name: String, found: Vec<usize>, needed: Vec<usize> },
     #[error("the tensor {name} is stored as {found}, but the spec needs {needed}")]
     Format { name: String, found: String, needed: &'static str },
+    #[error("the spec reads outputs or experts that the tensor {0} cannot have")]
+    Part(String),
     #[error("the tensor {0} holds a value that is not finite")]
     NotFinite(String),
     #[error("the checkpoint differs from the spec, which has no use for {0}")]
@@ -44,6 +46,10 @@ pub enum Error {
 impl Error {
     pub(crate) fn io(path: &Path) -> impl Fn(io::Error) -> Self {
         move |cause| Self::Io { path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn format(name: &str, found: safetensors::Dtype, needed: &'static str) -> Self {
+        Self::Format { name: name.into(), found: format!("{found:?}"), needed }
     }
 
     pub(crate) fn malformed(path: &Path, reason: impl ToString) -> Self {

@@ -4,6 +4,7 @@
 
 mod digest;
 mod error;
+mod grid;
 mod hub;
 mod mapping;
 mod matrix;
@@ -14,11 +15,12 @@ mod stamp;
 mod tests;
 mod tied;
 mod unread;
+mod vector;
 mod weights;
 
 pub use error::Error;
 pub use hub::{Hub, Resolved};
-pub use matrix::{FP8_BLOCK, Fp8Matrix, Matrix};
+pub use matrix::Matrix;
 pub use unread::matches;
 pub use weights::Weights;
 

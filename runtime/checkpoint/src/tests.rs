@@ -2,6 +2,7 @@ use std::fs;
 use std::path::Path;
 
 use half::{bf16, f16};
+use plimsoll_ir::{self as ir, Element, Encoding, Part};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::json;
@@ -9,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::unread::matches;
 use crate::weights::{INDEX, SINGLE};
-use crate::{CONFIG, Result, TOOL_TEMPLATE, Weights};
+use crate::{CONFIG, Matrix, Result, TOOL_TEMPLATE, Weights};
 
 type Stored = (&'static str, Dtype, Vec<usize>, Vec<u8>);
 
@@ -59,6 +60,55 @@ fn assert_fails<T>(result: Result<T>, words: &str) {
     assert!(message.contains(words), "{message:?} lacks {words:?}");
 }
 
+impl Weights {
+    fn floats(&self, name: &str, rows: u64, columns: u64) -> Result<Matrix<'_>> {
+        self.matrix(&ir::Matrix::whole(name, [rows, columns], Encoding::plain(Element::F32)), 0, 0)
+    }
+
+    fn fp8_matrix(&self, name: &str, rows: u64, columns: u64) -> Result<Matrix<'_>> {
+        self.matrix(&ir::Matrix::whole(name, [rows, columns], Encoding::FP8), 0, 0)
+    }
+
+    fn plain_vector(&self, name: &str, length: u64) -> Result<Vec<f32>> {
+        self.vector(&ir::Vector::whole(name, length), 0, 0)
+    }
+}
+
+#[test]
+fn a_part_is_read_from_its_experts_outputs_whichever_way_they_are_stored() {
+    let dir = single(&[
+        tensor("1.plain", Dtype::F16, &[3, 10, 35]),
+        tensor("1.turned", Dtype::BF16, &[3, 35, 10]),
+        tensor("bias", Dtype::F32, &[3, 5, 1, 2]),
+    ]);
+    let (weights, all) = (Weights::open(dir.path()).unwrap(), values(1050));
+    let part =
+        Part { experts: Some(3), transposed: false, outputs: 10, first: 3, run: 2, stride: 5 };
+    let matrix = |name, part| {
+        let whole = ir::Matrix::whole(name, [4, 35], Encoding::plain(Element::F32));
+        ir::Matrix { part: Some(part), ..whole }
+    };
+    let plain = weights.matrix(&matrix("{layer}.plain", part), 1, 2).unwrap();
+    let turned = matrix("{layer}.turned", Part { transposed: true, ..part });
+    let turned = weights.matrix(&turned, 1, 2).unwrap();
+    let bias = ir::Vector { name: "bias".into(), length: 4, part: Some(part), offset: 1.0 };
+    let biases = weights.vector(&bias, 1, 2).unwrap();
+    for (row, output) in [3, 4, 8, 9].into_iter().enumerate() {
+        let at = |index: &dyn Fn(usize) -> usize| {
+            Vec::from_iter((0..35).map(|input| f64::from(all[700 + index(input)])))
+        };
+        assert_eq!(plain.numbers(row), at(&|input| output * 35 + input));
+        assert_eq!(turned.numbers(row), at(&|input| input * 10 + output));
+        assert_eq!(biases[row], all[20 + output] + 1.0);
+    }
+    assert_fails(weights.vector(&bias, 1, 3), "that the tensor bias cannot have");
+    assert_fails(
+        weights.matrix(&matrix("1.plain", Part { first: 4, ..part }), 1, 0),
+        "cannot have",
+    );
+    assert_fails(weights.plain_vector("bias", 29), "[3, 5, 1, 2], but the spec needs [29]");
+}
+
 fn three_formats() -> [Stored; 3] {
     [("a", Dtype::BF16), ("b", Dtype::F16), ("c", Dtype::F32)]
         .map(|(name, dtype)| tensor(name, dtype, &[17, 783]))
@@ -70,14 +120,14 @@ fn every_format_reads_alike_single_or_sharded_and_after_release() {
     for dir in [single(&three_formats()), sharded(&three_formats())] {
         let weights = Weights::open(dir.path()).unwrap();
         for name in ["a", "b", "c"] {
-            let matrix = weights.matrix(name, 17, 783).unwrap();
+            let matrix = weights.floats(name, 17, 783).unwrap();
             let (mut wide, mut narrow) = ([0.0; 783], [0; 783]);
             matrix.read_f32(16, &mut wide);
             matrix.release(1..99);
             matrix.read_bf16(16, &mut narrow);
             assert_eq!(wide, expected);
             assert_eq!(narrow.map(|bits| bf16::from_bits(bits).to_f32()), expected);
-            assert_eq!(matrix.bf16_bytes().is_some(), name == "a");
+            assert_eq!(matrix.bf16_bytes(0).is_some(), name == "a");
         }
     }
 }
@@ -90,8 +140,8 @@ fn fp8_comes_with_one_scale_for_each_started_block() {
     ]);
     let weights = Weights::open(dir.path()).unwrap();
     let matrix = weights.fp8_matrix("w", 129, 17).unwrap();
-    assert_eq!((matrix.bytes(), matrix.scales()), (&[7; 129 * 17][..], &values(2)[..]));
-    assert_fails(weights.matrix("w", 129, 17), "w is stored as F8_E4M3");
+    assert_eq!((matrix.codes(128), matrix.scale(128, 16)), (Some(&[7; 17][..]), values(2)[1]));
+    assert_fails(weights.floats("w", 129, 17), "w is stored as F8_E4M3");
     assert_fails(weights.fp8_matrix("w_scale_inv", 2, 1), "stored as F32, but the spec needs F8");
 }
 
@@ -124,7 +174,7 @@ fn a_checkpoint_that_changes_after_it_is_opened_gives_an_error_and_no_signal() {
         // A clock's tick may be longer than this test.
         fs::File::open(&shard).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
         let weights = Weights::open(dir.path()).unwrap();
-        let matrix = weights.matrix("c", 17, 783).unwrap();
+        let matrix = weights.floats("c", 17, 783).unwrap();
         weights.check_unchanged().unwrap();
         change(&dir.path().join(name)).unwrap();
         matrix.read_f32(16, &mut [0.0; 783]);
@@ -141,7 +191,7 @@ fn a_read_that_failed_is_an_error_though_the_file_looks_as_it_did() {
     let (whole, written) = (fs::read(&path).unwrap(), path.metadata().unwrap().modified().unwrap());
     let [hit, spared] = [(); 2].map(|()| Weights::open(dir.path()).unwrap());
     fs::write(&path, "").unwrap();
-    hit.matrix("a", 17, 783).unwrap().read_f32(16, &mut [0.0; 783]);
+    hit.floats("a", 17, 783).unwrap().read_f32(16, &mut [0.0; 783]);
     fs::write(&path, whole).unwrap();
     fs::File::open(&path).unwrap().set_modified(written).unwrap();
     assert_fails(hit.check_unchanged(), "part of it could not be read");
@@ -153,8 +203,8 @@ fn each_broken_folder_names_its_cause() {
     let dir = sharded(&three_formats());
     let path = |name| dir.path().join(name);
     let weights = Weights::open(dir.path()).unwrap();
-    assert_fails(weights.vector("d", 1), "needs the tensor d");
-    assert_fails(weights.matrix("a", 783, 17), "[17, 783], but the spec needs [783, 17]");
+    assert_fails(weights.plain_vector("d", 1), "needs the tensor d");
+    assert_fails(weights.floats("a", 783, 17), "[17, 783], but the spec needs [783, 17]");
     drop(weights);
 
     fs::copy(path("a.safetensors"), path("b.safetensors")).unwrap();
@@ -175,7 +225,7 @@ fn each_broken_folder_names_its_cause() {
 fn random_weights_follow_seed_and_name_and_preserve_size() {
     let row = |seed, name, row| {
         let mut out = vec![0.0; 4096];
-        Weights::random(seed).matrix(name, 2, 4096).unwrap().read_f32(row, &mut out);
+        Weights::random(seed).floats(name, 2, 4096).unwrap().read_f32(row, &mut out);
         out
     };
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
@@ -187,9 +237,13 @@ fn random_weights_follow_seed_and_name_and_preserve_size() {
     }
     let weights = Weights::random(1);
     assert!(
-        weights.vector("norm.weight", 17).unwrap().iter().all(|gain| (gain - 1.0).abs() < 0.11)
+        weights
+            .plain_vector("norm.weight", 17)
+            .unwrap()
+            .iter()
+            .all(|gain| (gain - 1.0).abs() < 0.11)
     );
-    assert!(weights.fp8_matrix("a", 15, 783).unwrap().bytes().iter().all(|b| b & 0x7f != 0x7f));
+    assert!(weights.fp8_matrix("a", 15, 783).unwrap().numbers(14).iter().all(|it| it.abs() < 0.2));
 }
 
 #[test]
@@ -219,7 +273,7 @@ fn a_tied_matrix_may_be_saved_under_either_name_or_both_but_not_differently() {
         let (dir, mut row) = (single(tensors), vec![0.0; 783]);
         let mut weights = Weights::open(dir.path())?;
         weights.tie("a", "c", [17, 783])?;
-        weights.matrix("a", 17, 783)?.read_f32(16, &mut row);
+        weights.floats("a", 17, 783)?.read_f32(16, &mut row);
         weights.check_all_read(&[]).map(|()| row)
     };
     let [embedding, _, mut head] = three_formats();
@@ -235,9 +289,9 @@ fn a_tensor_that_the_model_ignores_is_an_error_unless_excused() {
     let dir = single(&["l.7.w", "l.78.w", "l.7.bias"].map(|name| tensor(name, Dtype::F32, &[1])));
     let weights = Weights::open(dir.path()).unwrap();
     let excused = ["*.78.*".to_owned()];
-    weights.vector("l.7.w", 1).unwrap();
+    weights.plain_vector("l.7.w", 1).unwrap();
     assert_fails(weights.check_all_read(&excused), "no use for l.7.bias");
-    weights.vector("l.7.bias", 1).unwrap();
+    weights.plain_vector("l.7.bias", 1).unwrap();
     weights.check_all_read(&excused).unwrap();
 }
 
@@ -266,7 +320,7 @@ fn a_vector_or_a_scale_that_is_not_finite_is_refused_by_name() {
         }
         let dir = single(&tensors);
         let weights = Weights::open(dir.path()).unwrap();
-        assert_fails(weights.vector("bias", 17), "bias holds a value that is not finite");
+        assert_fails(weights.plain_vector("bias", 17), "bias holds a value that is not finite");
         assert_fails(weights.fp8_matrix("w", 129, 17), "w_scale_inv holds a value that is not");
     }
 }

@@ -1,5 +1,7 @@
 //! A matrix that a model uses twice, which tools save under either of its names or under both.
 
+use plimsoll_ir::{Element, Encoding, Matrix};
+
 use crate::{Error, Result, Weights};
 
 impl Weights {
@@ -14,7 +16,9 @@ impl Weights {
             self.aliases.insert(embedding.into(), head.into());
             return Ok(());
         }
-        let matrices = [self.matrix(embedding, rows, cols)?, self.matrix(head, rows, cols)?];
+        let (shape, floats) = ([rows as u64, cols as u64], Encoding::plain(Element::F32));
+        let open = |name| self.matrix(&Matrix::whole(name, shape, floats), 0, 0);
+        let matrices = [open(embedding)?, open(head)?];
         let mut values = [vec![0.0; cols], vec![0.0; cols]];
         for row in 0..rows {
             for (matrix, values) in matrices.iter().zip(&mut values) {

@@ -9,8 +9,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use safetensors::Dtype;
 use serde::Deserialize;
 
-use crate::matrix::{FP8_BLOCK, Format, Fp8Matrix, Fp8Values, Matrix, Values};
-use crate::random::Random;
 use crate::shard::{Shard, Span};
 use crate::stamp::Stamp;
 use crate::{CONFIG, EXTRAS, Error, Result, TOKENIZER, TOOL_TEMPLATE};
@@ -24,7 +22,7 @@ pub struct Weights {
     pub(crate) tensors: BTreeMap<String, Tensor>,
     /// The names under which other tensors are read.
     pub(crate) aliases: BTreeMap<String, String>,
-    seed: Option<u64>,
+    pub(crate) seed: Option<u64>,
     /// Of every file that can change an answer, with the shards last.
     stamps: Vec<Stamp>,
 }
@@ -64,63 +62,18 @@ impl Weights {
         Self { shards: Vec::new(), tensors, aliases, seed: Some(seed), stamps: Vec::new() }
     }
 
-    /// A one-dimensional tensor.
-    pub fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
-        let is_gain = name.contains("norm") && !name.ends_with("bias");
-        let values = self.values(name, &[len], (if is_gain { 1.0 } else { 0.0 }, 0.1))?;
-        flatten(name, values, len)
-    }
-
-    /// A matrix stored in bf16, f16 or f32.
-    pub fn matrix(&self, name: &str, rows: usize, cols: usize) -> Result<Matrix<'_>> {
-        // Uniform in ±sqrt(3 / cols) has the variance 1 / cols, which preserves a vector's size.
-        let values = self.values(name, &[rows, cols], (0.0, (3.0 / cols as f32).sqrt()))?;
-        Ok(Matrix { values, rows, cols })
-    }
-
-    /// A matrix stored in e4m3, with the block scales in `NAME_scale_inv`.
-    pub fn fp8_matrix(&self, name: &str, rows: usize, cols: usize) -> Result<Fp8Matrix<'_>> {
-        let values = if let Some(seed) = self.seed {
-            let (random, mut bytes) = (Random::new(seed, name), vec![0; rows * cols]);
-            for (row, out) in bytes.chunks_mut(cols.max(1)).enumerate() {
-                random.fill_fp8(row, out);
-            }
-            Fp8Values::Random(bytes)
-        } else {
-            let tensor = self.find(name, &[rows, cols])?;
-            if tensor.dtype != Dtype::F8_E4M3 {
-                return Err(wrong_format(name, tensor, "F8_E4M3"));
-            }
-            Fp8Values::Stored(self.span(tensor, tensor.bytes.clone()))
-        };
-        let blocks = [rows.div_ceil(FP8_BLOCK), cols.div_ceil(FP8_BLOCK)];
-        let scale = 1.6 / (cols as f32).sqrt();
-        let name = format!("{name}_scale_inv");
-        let scales = self.values(&name, &blocks, (scale, scale / 4.0))?;
-        Ok(Fp8Matrix { values, scales: flatten(&name, scales, blocks[0] * blocks[1])? })
-    }
-
     pub(crate) fn span(&self, tensor: &Tensor, bytes: Range<usize>) -> Span<'_> {
         self.shards[tensor.shard].span(bytes)
     }
 
-    fn values(&self, name: &str, shape: &[usize], random_range: (f32, f32)) -> Result<Values<'_>> {
-        if let Some(seed) = self.seed {
-            return Ok(Values::Random(Random::new(seed, name), random_range));
-        }
-        let tensor = self.find(name, shape)?;
-        let format = match tensor.dtype {
-            Dtype::BF16 => Format::Bf16,
-            Dtype::F16 => Format::F16,
-            Dtype::F32 => Format::F32,
-            _ => return Err(wrong_format(name, tensor, "BF16, F16 or F32")),
-        };
-        Ok(Values::Stored(self.span(tensor, tensor.bytes.clone()), format))
+    pub(crate) fn tensor(&self, name: &str) -> Result<&Tensor> {
+        let name = self.aliases.get(name).map_or(name, String::as_str);
+        self.tensors.get(name).ok_or_else(|| Error::MissingTensor(name.into()))
     }
 
-    fn find(&self, name: &str, shape: &[usize]) -> Result<&Tensor> {
-        let name = self.aliases.get(name).map_or(name, String::as_str);
-        let tensor = self.tensors.get(name).ok_or_else(|| Error::MissingTensor(name.into()))?;
+    /// A tensor of exactly this shape, which then counts as read.
+    pub(crate) fn find(&self, name: &str, shape: &[usize]) -> Result<&Tensor> {
+        let tensor = self.tensor(name)?;
         if tensor.shape != shape {
             let (found, needed) = (tensor.shape.clone(), shape.to_vec());
             return Err(Error::Shape { name: name.into(), found, needed });
@@ -149,21 +102,6 @@ impl Weights {
         self.shards.push(shard);
         Ok(())
     }
-}
-
-/// A NaN that reaches only a choice of experts or of keys would change answers and fail none.
-fn flatten(name: &str, values: Values<'_>, len: usize) -> Result<Vec<f32>> {
-    let mut out = vec![0.0; len];
-    Matrix { values, rows: 1, cols: len }.read_f32(0, &mut out);
-    if out.iter().all(|value| value.is_finite()) {
-        Ok(out)
-    } else {
-        Err(Error::NotFinite(name.into()))
-    }
-}
-
-fn wrong_format(name: &str, tensor: &Tensor, needed: &'static str) -> Error {
-    Error::Format { name: name.into(), found: format!("{:?}", tensor.dtype), needed }
 }
 
 /// The names of the files that hold a folder's tensors. As in transformers, a single file wins.

@@ -31,4 +31,4 @@ mod threads;
 pub use error::Error;
 pub use loader::{At, Loader, Shape};
 pub use plimsoll_cpu_layout::{Form, Format, Need};
-pub use plimsoll_ir::{Activation, Pairing, Precision};
+pub use plimsoll_ir::{self as ir, Activation, Pairing, Precision};

@@ -6,7 +6,7 @@ use plimsoll_capacity::Capacity;
 use plimsoll_checkpoint::Weights;
 use plimsoll_cpu_layout::{self as layout, Format, LINE, MAX_THREADS, Need, PANEL};
 use plimsoll_engine::backend::Backend;
-use plimsoll_ir::tensor_name;
+use plimsoll_ir as ir;
 
 use crate::backend::{Cpu, Layer, Model};
 use crate::cache::{Plane, Pool};
@@ -48,7 +48,7 @@ pub struct Loader<'a> {
     pub(crate) shape: Shape,
     capacity: Capacity,
     checkpoint: &'a Weights,
-    /// What `{expert}` in a tensor's name stands for.
+    /// The expert whose weights are being loaded.
     pub(crate) expert: usize,
     kernels: Kernels,
     threads: Threads,
@@ -218,8 +218,8 @@ impl<'a> Loader<'a> {
             .ok_or(Error::Plan("the cache"))
     }
 
-    fn name(&self, template: &str) -> String {
-        tensor_name(template, self.layers.len().saturating_sub(1), self.expert)
+    fn layer(&self) -> usize {
+        self.layers.len().saturating_sub(1)
     }
 
     fn reserve(&mut self, bytes: usize) -> Result<*mut u8, Error> {
@@ -232,11 +232,11 @@ impl<'a> Loader<'a> {
         Ok(start)
     }
 
-    /// The named vectors, of these lengths, one after the other.
-    pub(crate) fn vector(&mut self, parts: &[(&str, usize)]) -> Result<Vector, Error> {
+    /// These vectors, one after the other.
+    pub(crate) fn vector(&mut self, parts: &[ir::Vector]) -> Result<Vector, Error> {
         let mut values = Vec::new();
-        for &(name, length) in parts {
-            values.extend(self.checkpoint.vector(&self.name(name), length)?);
+        for part in parts {
+            values.extend(self.checkpoint.vector(part, self.layer(), self.expert)?);
         }
         let start = self.reserve(layout::floats(values.len()))?.cast::<f32>();
         // SAFETY: that much was just reserved.
@@ -244,14 +244,15 @@ impl<'a> Loader<'a> {
         Ok(Vector(Rows { start, stride: 0, width: values.len() }))
     }
 
-    pub(crate) fn source(
-        &self,
-        name: &str,
-        rows: usize,
-        columns: usize,
-        format: Format,
-    ) -> Result<Source<'a>, Error> {
-        Source::open(self.checkpoint, self.name(name), rows, columns, format)
+    pub(crate) fn source(&self, matrix: &ir::Matrix) -> Result<Source<'a>, Error> {
+        Ok(Source(self.checkpoint.matrix(matrix, self.layer(), self.expert)?))
+    }
+
+    /// Packs `parts`, one below the other.
+    pub(crate) fn stack(&mut self, parts: &[ir::Matrix]) -> Result<Packed, Error> {
+        let sources = parts.iter().map(|part| self.source(part)).collect::<Result<Vec<_>, _>>()?;
+        let cuts: Vec<_> = sources.iter().flat_map(row_cuts).collect();
+        self.pack(&cuts, parts[0].columns as usize, Format::of(&parts[0]))
     }
 
     /// Packs one panel for each of `cuts`.

@@ -3,7 +3,7 @@
 use std::array::from_fn;
 
 use half::bf16;
-use plimsoll_checkpoint::{FP8_BLOCK, Fp8Matrix, Matrix, Weights};
+use plimsoll_checkpoint::Matrix;
 use plimsoll_cpu_layout::{Format, PANEL};
 use plimsoll_ir::Element;
 
@@ -11,17 +11,7 @@ use crate::kernels::integer;
 use crate::{Error, Precision};
 
 /// A matrix in the checkpoint.
-pub struct Source<'a> {
-    name: String,
-    rows: usize,
-    columns: usize,
-    values: Values<'a>,
-}
-
-enum Values<'a> {
-    Float(Matrix<'a>),
-    Fp8(Fp8Matrix<'a>),
-}
+pub struct Source<'a>(pub Matrix<'a>);
 
 /// The part of a source that makes one panel.
 #[derive(Clone, Copy)]
@@ -32,23 +22,9 @@ pub enum Cut {
     Columns { first: usize, top: usize },
 }
 
-impl<'a> Source<'a> {
-    pub fn open(
-        weights: &'a Weights,
-        name: String,
-        rows: usize,
-        columns: usize,
-        format: Format,
-    ) -> Result<Self, Error> {
-        let values = match format {
-            Format::Fp8 => Values::Fp8(weights.fp8_matrix(&name, rows, columns)?),
-            Format::Plain | Format::Int8 => Values::Float(weights.matrix(&name, rows, columns)?),
-        };
-        Ok(Source { name, rows, columns, values })
-    }
-
+impl Source<'_> {
     pub fn panels(&self) -> usize {
-        self.rows.div_ceil(PANEL)
+        self.0.rows.div_ceil(PANEL)
     }
 
     /// Fills `panel`, which has `inputs` inputs. A weight that is not finite is an error.
@@ -60,12 +36,13 @@ impl<'a> Source<'a> {
         precision: Precision,
         panel: &mut [u8],
     ) -> Result<(), Error> {
-        let finite = match &self.values {
-            Values::Fp8(matrix) => self.pack_fp8(matrix, cut, inputs, panel),
-            Values::Float(matrix) if format == Format::Int8 => {
+        let matrix = &self.0;
+        let finite = match (format, precision) {
+            (Format::Fp8, _) => self.pack_fp8(cut, inputs, panel),
+            (Format::Int8, _) => {
                 quantise(&self.gather(cut, inputs, |row, out| matrix.read_f32(row, out)), panel)
             }
-            Values::Float(matrix) if precision == Precision::Bf16 => {
+            (Format::Plain, Precision::Bf16) => {
                 let values = self.gather(cut, inputs, |row, out| matrix.read_bf16(row, out));
                 let word = |&[even, odd]: &[u16; 2]| {
                     (u32::from(even) | u32::from(odd) << 16).to_ne_bytes()
@@ -75,7 +52,7 @@ impl<'a> Source<'a> {
                 let magnitudes = values.iter().map(|bits| (bits & 0x7FFF).cast_signed());
                 bf16::from_bits(magnitudes.fold(0, i16::max).cast_unsigned()).is_finite()
             }
-            Values::Float(matrix) => {
+            (Format::Plain, Precision::F32) => {
                 let values = self.gather(cut, inputs, |row, out| matrix.read_f32(row, out));
                 transpose(&values, panel, |value| value.to_ne_bytes());
                 values.iter().fold(true, |all, value| all & value.is_finite())
@@ -84,15 +61,13 @@ impl<'a> Source<'a> {
         if finite {
             Ok(())
         } else {
-            Err(plimsoll_checkpoint::Error::NotFinite(self.name.clone()).into())
+            Err(plimsoll_checkpoint::Error::NotFinite(matrix.name.clone()).into())
         }
     }
 
     /// Lets the checkpoint's pages for these rows leave the resident set.
     pub fn release(&self, rows: std::ops::Range<usize>) {
-        if let Values::Float(matrix) = &self.values {
-            matrix.release(rows.start..rows.end.min(self.rows));
-        }
+        self.0.release(rows);
     }
 
     /// The cut as `[32 outputs][inputs]`.
@@ -105,12 +80,12 @@ impl<'a> Source<'a> {
         let mut values = vec![T::default(); PANEL * inputs];
         match cut {
             Cut::Rows { first } => {
-                for (row, out) in (first..self.rows).zip(values.chunks_exact_mut(inputs)) {
+                for (row, out) in (first..self.0.rows).zip(values.chunks_exact_mut(inputs)) {
                     read(row, out);
                 }
             }
             Cut::Columns { first, top } => {
-                let mut row = vec![T::default(); self.columns];
+                let mut row = vec![T::default(); self.0.columns];
                 for input in 0..inputs {
                     read(top + input, &mut row);
                     for (output, &value) in row[first..first + PANEL].iter().enumerate() {
@@ -123,18 +98,16 @@ impl<'a> Source<'a> {
     }
 
     /// A block of a panel lies inside one of the checkpoint's, since 32 divides 128.
-    fn pack_fp8(&self, matrix: &Fp8Matrix, cut: Cut, inputs: usize, panel: &mut [u8]) -> bool {
-        let read = |row: usize, out: &mut [u8]| {
-            out.copy_from_slice(&matrix.bytes()[row * self.columns..][..self.columns])
-        };
+    fn pack_fp8(&self, cut: Cut, inputs: usize, panel: &mut [u8]) -> bool {
+        let read =
+            |row: usize, out: &mut [u8]| out.copy_from_slice(self.0.codes(row).unwrap_or_default());
         let values = self.gather(cut, inputs, read);
         for (index, block) in panel.chunks_exact_mut(Format::Fp8.block(0)).enumerate() {
             let (row, column) = match cut {
                 Cut::Rows { first } => (first, index * PANEL),
                 Cut::Columns { first, top } => (top + index * PANEL, first),
             };
-            let scale = matrix.scales()
-                [row / FP8_BLOCK * self.columns.div_ceil(FP8_BLOCK) + column / FP8_BLOCK];
+            let scale = self.0.scale(row, column);
             let (header, bytes) = block.split_at_mut(size_of::<f32>());
             header.copy_from_slice(&scale.to_ne_bytes());
             for (at, byte) in bytes.iter_mut().enumerate() {

@@ -1,74 +1,40 @@
 //! Packs a checkpoint's matrices as `kernels/weights.cu` describes.
 
-use plimsoll_checkpoint::Weights;
-use plimsoll_cuda_program::{Cut, Element, Matrix, TILE, Tensor, Vector};
+use plimsoll_checkpoint::{self as checkpoint, Weights};
+use plimsoll_cuda_program::{Cut, Element, Matrix, TILE, Vector};
 
 use crate::Error;
-
-/// The side of the checkpoint's squares of fp8 weights that share a scale.
-const FP8_BLOCK: usize = plimsoll_checkpoint::FP8_BLOCK;
 
 /// The kernels multiply a scale by 2^120, which must stay finite as a bf16.
 const SCALE_LIMIT: f32 = 128.0;
 
-fn name(tensor: &Tensor, layer: Option<usize>, expert: u64) -> String {
-    plimsoll_ir::tensor_name(&tensor.name, layer.unwrap_or(0), expert as usize)
-}
-
-/// A vector as it lies on the device.
+/// A vector's runs as they lie on the device.
 pub fn vector(vector: &Vector, weights: &Weights, layer: Option<usize>) -> Result<Vec<f32>, Error> {
-    let mut packed = vec![0.0; vector.length() as usize];
-    let mut row = 0;
-    for part in &vector.parts {
-        for value in weights.vector(&name(part, layer, 0), part.rows as usize)? {
-            packed[vector.order.place(row) as usize] = value;
-            row += 1;
+    let mut packed = vec![0.0; (vector.count * vector.length()) as usize];
+    for (expert, run) in packed.chunks_mut(vector.length() as usize).enumerate() {
+        let mut row = 0;
+        for part in &vector.parts {
+            for value in weights.vector(part, layer.unwrap_or(0), expert)? {
+                run[vector.order.place(row) as usize] = value;
+                row += 1;
+            }
         }
     }
     Ok(packed)
 }
 
-enum Part<'a> {
-    Float(plimsoll_checkpoint::Matrix<'a>),
-    Fp8(plimsoll_checkpoint::Fp8Matrix<'a>),
-}
-
-impl<'a> Part<'a> {
-    fn open(
-        weights: &'a Weights,
-        name: String,
-        tensor: &Tensor,
-        format: Element,
-    ) -> Result<Self, Error> {
-        let (rows, columns) = (tensor.rows as usize, tensor.columns as usize);
-        if format != Element::E4m3 {
-            return Ok(Part::Float(weights.matrix(&name, rows, columns)?));
-        }
-        let matrix = weights.fp8_matrix(&name, rows, columns)?;
-        if !matrix.scales().iter().all(|scale| scale.abs() < SCALE_LIMIT) {
-            return Err(Error::Fp8 { name, problem: "has a scale that is not a number below 128" });
-        }
-        Ok(Part::Fp8(matrix))
-    }
-
-    /// Appends a row of `columns` numbers to `out`, as `format`.
-    fn read(&self, row: usize, columns: usize, format: Element, out: &mut Vec<u8>) {
-        match self {
-            Part::Fp8(matrix) => out.extend(&matrix.bytes()[row * columns..][..columns]),
-            Part::Float(matrix) if format == Element::F32 => {
-                let mut values = vec![0.0; columns];
-                matrix.read_f32(row, &mut values);
-                out.extend(values.iter().flat_map(|value| value.to_le_bytes()));
-            }
-            Part::Float(matrix) => match matrix.bf16_bytes() {
-                Some(bytes) => out.extend(&bytes[2 * row * columns..][..2 * columns]),
-                None => {
-                    let mut values = vec![0; columns];
-                    matrix.read_bf16(row, &mut values);
-                    out.extend(values.iter().flat_map(|value| value.to_le_bytes()));
-                }
-            },
-        }
+/// Appends a row of `part` to `out`, as `format`.
+fn read(part: &checkpoint::Matrix, row: usize, format: Element, out: &mut Vec<u8>) {
+    if format == Element::F32 {
+        let mut values = vec![0.0; part.columns];
+        part.read_f32(row, &mut values);
+        out.extend(values.iter().flat_map(|value| value.to_le_bytes()));
+    } else if let Some(bytes) = part.codes(row).or(part.bf16_bytes(row)) {
+        out.extend(bytes);
+    } else {
+        let mut values = vec![0; part.columns];
+        part.read_bf16(row, &mut values);
+        out.extend(values.iter().flat_map(|value| value.to_le_bytes()));
     }
 }
 
@@ -76,7 +42,7 @@ impl<'a> Part<'a> {
 pub struct Source<'a> {
     matrix: &'a Matrix,
     index: u64,
-    parts: Vec<(String, Part<'a>)>,
+    parts: Vec<checkpoint::Matrix<'a>>,
     /// The rows that are to become columns, if it is transposed.
     untransposed: Vec<u8>,
 }
@@ -88,20 +54,21 @@ impl<'a> Source<'a> {
         weights: &'a Weights,
         layer: Option<usize>,
     ) -> Result<Source<'a>, Error> {
-        let open = |tensor| {
-            let name = name(tensor, layer, index);
-            Ok((name.clone(), Part::open(weights, name, tensor, matrix.format)?))
-        };
-        let parts = matrix.parts.iter().map(open).collect::<Result<Vec<_>, Error>>()?;
+        let expert = if matrix.cut == Cut::Stacked { index as usize } else { 0 };
+        let open = |part| weights.matrix(part, layer.unwrap_or(0), expert);
+        let parts = matrix.parts.iter().map(open).collect::<Result<Vec<_>, _>>()?;
+        for part in parts.iter().filter(|_| matrix.format == Element::E4m3) {
+            let columns = || (0..part.columns).step_by(128);
+            let fits = |row| columns().all(|column| part.scale(row, column).abs() < SCALE_LIMIT);
+            if !(0..part.rows).step_by(TILE as usize).all(fits) {
+                let problem = "has a scale that is not a number below 128";
+                return Err(Error::Fp8 { name: part.name.clone(), problem });
+            }
+        }
         let mut untransposed = Vec::new();
         if let Cut::Transposed { period } = matrix.cut {
             for row in index * period..index * period + matrix.columns {
-                parts[0].1.read(
-                    row as usize,
-                    matrix.rows as usize,
-                    matrix.format,
-                    &mut untransposed,
-                );
+                read(&parts[0], row as usize, matrix.format, &mut untransposed);
             }
         }
         Ok(Source { matrix, index, parts, untransposed })
@@ -131,16 +98,16 @@ impl<'a> Source<'a> {
         out.clear();
         for row in first..rows.min(first + TILE) {
             let (start, (part, stored_row, _)) = (out.len(), self.locate(row, 0));
-            let (name, part) = &self.parts[part];
+            let part = &self.parts[part];
             if let Cut::Transposed { .. } = cut {
                 let lines = self.untransposed.chunks_exact(rows as usize * size);
                 lines.for_each(|line| out.extend(&line[row as usize * size..][..size]));
             } else {
-                part.read(stored_row, columns as usize, format, out);
+                read(part, stored_row, format, out);
             }
             // It need not show later: the indexer drops a NaN, and kernels read e4m3's as 480.
             if !all_finite(format, &out[start..]) {
-                return Err(plimsoll_checkpoint::Error::NotFinite(name.clone()).into());
+                return Err(plimsoll_checkpoint::Error::NotFinite(part.name.clone()).into());
             }
         }
         out.resize((TILE * columns) as usize * size, 0);
@@ -170,9 +137,7 @@ impl<'a> Source<'a> {
         let scale = |tile: u64, column: u64| {
             let row = matrix.order.first_row(tile).min(matrix.rows - 1);
             let (part, row, column) = self.locate(row, column);
-            let Part::Fp8(source) = &self.parts[part].1 else { return None };
-            let across = (matrix.parts[part].columns as usize).div_ceil(FP8_BLOCK);
-            Some(source.scales()[row / FP8_BLOCK * across + column / FP8_BLOCK])
+            (matrix.format == Element::E4m3).then(|| self.parts[part].scale(row, column))
         };
         let columns = || (0..matrix.columns).step_by(matrix.scale_columns() as usize);
         let of_strip = |strip: u64| {
@@ -218,6 +183,7 @@ fn pack_tile<const SIZE: usize, const UNIT: usize>(rows: &[u8], tile: usize, str
 mod tests {
     use half::bf16;
     use plimsoll_cuda_program::{Address, Order, STRIP};
+    use plimsoll_ir::{self as ir, Encoding};
 
     use super::*;
 
@@ -247,29 +213,16 @@ mod tests {
         (0..matrix.columns).map(element).collect()
     }
 
-    fn stored(weights: &Weights, tensor: &Tensor, format: Element, row: u64) -> Vec<f32> {
-        let (row, rows, columns) = (row as usize, tensor.rows as usize, tensor.columns as usize);
-        let name = name(tensor, Some(3), 1);
-        let mut values = vec![0.0; columns];
-        if format == Element::E4m3 {
-            let matrix = weights.fp8_matrix(&name, rows, columns).unwrap();
-            for (column, value) in values.iter_mut().enumerate() {
-                let scale = matrix.scales()[row / 128 * columns.div_ceil(128) + column / 128];
-                *value = number(format, &matrix.bytes()[row * columns + column..]) * scale;
-            }
-            return values;
-        }
-        weights.matrix(&name, rows, columns).unwrap().read_f32(row, &mut values);
-        if format == Element::Bf16 {
-            values.iter_mut().for_each(|value| *value = bf16::from_f32(*value).to_f32());
-        }
-        values
+    fn stored(weights: &Weights, part: &ir::Matrix, row: u64) -> Vec<f32> {
+        let numbers = weights.matrix(part, 3, 1).unwrap().numbers(row as usize);
+        numbers.into_iter().map(|number| number as f32).collect()
     }
 
     #[test]
     fn every_element_is_found_where_the_layout_says() {
         let weights = Weights::random(7);
-        let tensor = |name: &str, rows, columns| Tensor { name: name.to_owned(), rows, columns };
+        let tensor =
+            |name: &str, rows, columns| ir::Matrix::whole(name, [rows, columns], Encoding::FP8);
         let two = |a, b| vec![tensor("{layer}.{expert}.a", a, 160), tensor("b", b, 160)];
         let per_head = vec![tensor("kv", 2 * 160, 288)];
         let cases = [
@@ -281,15 +234,18 @@ mod tests {
         ];
         for (parts, cut, order, rows, columns) in cases {
             for format in [Element::Bf16, Element::F32, Element::E4m3] {
-                let (address, parts) = (Address::Own(0), parts.clone());
+                let (address, mut parts) = (Address::Own(0), parts.clone());
+                if format != Element::E4m3 {
+                    parts.iter_mut().for_each(|part| part.encoding = Encoding::plain(format));
+                }
                 let matrix = Matrix { address, count: 2, rows, columns, format, parts, cut, order };
                 let source = Source::open(&matrix, 1, &weights, Some(3)).unwrap();
                 let mut values = vec![0xff; (matrix.strips() * matrix.strip_bytes()) as usize];
                 source.pack(0, &mut values).unwrap();
                 let scales: Vec<u8> =
                     source.scales().iter().flat_map(|s| s.to_le_bytes()).collect();
-                let all = |part: &Tensor| -> Vec<_> {
-                    (0..part.rows).map(|row| stored(&weights, part, format, row)).collect()
+                let all = |part: &ir::Matrix| -> Vec<_> {
+                    (0..part.rows).map(|row| stored(&weights, part, row)).collect()
                 };
                 let stacked: Vec<Vec<f32>> = matrix.parts.iter().flat_map(all).collect();
                 for row in 0..rows as usize {

@@ -30,6 +30,7 @@ pub struct Linear {
 
 /// What a [`Linear`] does with its sums, once any bias is added.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant)] // A graph has a few dozen ops.
 pub enum Epilogue {
     /// Keeps them, in f32. The value's width is rounded up to a multiple of 32.
     Store(ValueId),

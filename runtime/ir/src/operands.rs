@@ -50,8 +50,8 @@ impl Store {
     }
 }
 
-/// A matrix of `rows` outputs by `columns` inputs, row-major in the checkpoint. `columns` is a
-/// multiple of 32. Its name is a template for [`tensor_name`].
+/// A matrix of `rows` outputs by `columns` inputs, which is a multiple of 32. Its name is the
+/// tensor's full name, as a template for [`tensor_name`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Matrix {
     pub name: String,
@@ -59,6 +59,41 @@ pub struct Matrix {
     pub columns: u64,
     /// One without scales is made from whichever of bf16, f16 and f32 the checkpoint has.
     pub encoding: Encoding,
+    /// `None` for the whole tensor, stored `[output, input]`.
+    pub part: Option<Part>,
+}
+
+impl Matrix {
+    /// All of a tensor.
+    pub fn whole(name: impl Into<String>, [rows, columns]: [u64; 2], encoding: Encoding) -> Matrix {
+        Matrix { name: name.into(), rows, columns, encoding, part: None }
+    }
+}
+
+/// Where a matrix or a vector lies in a tensor that holds several. Its row, or its number, `r` is
+/// the tensor's output `first + r / run * stride + r % run`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Part {
+    /// The tensor has a leading dimension of this many experts.
+    pub experts: Option<u64>,
+    /// It is stored `[input, output]`.
+    pub transposed: bool,
+    pub outputs: u64,
+    pub first: u64,
+    pub run: u64,
+    pub stride: u64,
+}
+
+impl Part {
+    /// All of a plain tensor.
+    pub fn whole(outputs: u64) -> Part {
+        Part { experts: None, transposed: false, outputs, first: 0, run: outputs, stride: outputs }
+    }
+
+    #[inline]
+    pub fn output(&self, row: u64) -> u64 {
+        self.first + row / self.run * self.stride + row % self.run
+    }
 }
 
 /// A tensor's name in the checkpoint: `{layer}` and `{expert}` stand for numbers.
@@ -66,11 +101,23 @@ pub fn tensor_name(template: &str, layer: usize, expert: usize) -> String {
     template.replace("{layer}", &layer.to_string()).replace("{expert}", &expert.to_string())
 }
 
-/// A norm's gain or a bias. It is held as f32.
+/// Numbers that are held as f32, such as a gain or a bias. The tensor is read flat, whatever its
+/// dimensions.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Vector {
     pub name: String,
     pub length: u64,
+    /// `None` for the whole tensor.
+    pub part: Option<Part>,
+    /// Added to every number at load, in f32: 1 for a norm that multiplies by `1 + weight`.
+    pub offset: f32,
+}
+
+impl Vector {
+    /// All of a tensor, as it is.
+    pub fn whole(name: impl Into<String>, length: u64) -> Vector {
+        Vector { name: name.into(), length, part: None, offset: 0.0 }
+    }
 }
 
 /// `x / sqrt(mean(x²) + eps) * gain`.

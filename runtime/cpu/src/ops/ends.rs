@@ -1,24 +1,13 @@
 //! The two ends of a pass: tokens to rows, and sampled rows to logits.
 
-use plimsoll_cpu_layout::{self as layout, Format, PANEL};
+use plimsoll_cpu_layout::{self as layout, PANEL};
 
 use super::input::{Gain, normalise};
 use super::{Norm, Op};
-use crate::loader::row_cuts;
 use crate::memory::Rows;
 use crate::packed::{Packed, sides};
 use crate::pass::Pass;
-use crate::{At, Error, Loader};
-
-fn load_table(
-    loader: &mut Loader,
-    name: &str,
-    format: Format,
-    hidden: usize,
-) -> Result<Packed, Error> {
-    let source = loader.source(name, loader.shape.vocab, hidden, format)?;
-    loader.pack(&row_cuts(&source).collect::<Vec<_>>(), hidden, format)
-}
+use crate::{At, Error, Loader, ir};
 
 /// Starts the residual stream. The table is packed like any matrix, so that a tied head shares it.
 #[derive(Clone, Copy)]
@@ -28,15 +17,9 @@ pub struct Embed {
 }
 
 impl Embed {
-    pub fn load(
-        loader: &mut Loader,
-        name: &str,
-        format: Format,
-        hidden: usize,
-        residual: At,
-    ) -> Result<Embed, Error> {
-        let table = load_table(loader, name, format, hidden)?;
-        let embed = Embed { table, residual: loader.value(residual, hidden)? };
+    pub fn load(loader: &mut Loader, table: ir::Matrix, residual: At) -> Result<Embed, Error> {
+        let table = loader.stack(&[table])?;
+        let embed = Embed { table, residual: loader.value(residual, table.inputs)? };
         loader.push(embed);
         Ok(embed)
     }
@@ -62,21 +45,19 @@ pub struct Head {
 }
 
 impl Head {
-    /// `own` names the head's matrix, unless it is the embedding's.
+    /// `own` is the head's matrix, unless it is the embedding's.
     pub fn load(
         loader: &mut Loader,
         embed: Embed,
         norm: Norm,
-        own: Option<&str>,
+        own: Option<ir::Matrix>,
     ) -> Result<Head, Error> {
-        let Packed { inputs: hidden, format, count, .. } = embed.table;
-        let gain = norm.load(loader, hidden)?;
-        let matrix =
-            own.map_or(Ok(embed.table), |name| load_table(loader, name, format, hidden))?;
+        let gain = norm.load(loader)?;
+        let matrix = own.map_or(Ok(embed.table), |own| loader.stack(&[own]))?;
         let logits = loader.buffer(
             "logits",
             layout::logits(loader.shape.batch, loader.shape.vocab),
-            count * PANEL,
+            matrix.count * PANEL,
         )?;
         Ok(Head { residual: embed.residual, gain, matrix: loader.in_order(matrix), logits })
     }

@@ -3,22 +3,22 @@
 
 use std::ops::Range;
 
-use plimsoll_cpu_layout::{Format, PANEL, ROW_BLOCK};
+use plimsoll_cpu_layout::{PANEL, ROW_BLOCK};
 
 use super::input::Left;
 use super::linear::load_gated;
 use super::{Input, Op, best, index_of, ranked};
-use crate::loader::{Vector, row_cuts};
+use crate::loader::Vector;
 use crate::memory::{Rows, Scratch};
 use crate::packed::{Packed, Unit, sides};
 use crate::pass::Pass;
-use crate::{Activation, At, Error, Loader};
+use crate::{Activation, At, Error, Loader, ir};
 
 /// How a router's logits become weights.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Routing {
     /// With a bias, scores are sigmoids and the bias sways only the choice; without, a softmax.
-    pub bias: Option<&'static str>,
+    pub bias: Option<ir::Vector>,
     pub normalise: bool,
     pub scale: f32,
 }
@@ -41,8 +41,8 @@ impl<const COUNT: usize, const ACTIVE: usize> Route<COUNT, ACTIVE> {
         weights: At,
     ) -> Result<(), Error> {
         let op = Self {
+            bias: routing.bias.clone().map(|bias| loader.vector(&[bias])).transpose()?,
             routing,
-            bias: routing.bias.map(|name| loader.vector(&[(name, COUNT)])).transpose()?,
             logits: loader.value(logits, COUNT)?,
             choices: loader.value(choices, ACTIVE)?,
             weights: loader.value(weights, ACTIVE)?,
@@ -188,16 +188,14 @@ impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: 
     pub fn load(
         loader: &mut Loader,
         input: Input,
-        [gate, up]: [&str; 2],
-        format: Format,
+        matrices: [ir::Matrix; 2],
         activation: Activation,
         [choices, out]: [At; 2],
     ) -> Result<(), Error> {
         let left = input.load(loader, HIDDEN)?;
         let choices = loader.value(choices, ACTIVE)?;
-        let grouped = Grouped::load(loader, COUNT, choices, |loader| {
-            load_gated(loader, [gate, up], format, HIDDEN, WIDTH)
-        })?;
+        let grouped =
+            Grouped::load(loader, COUNT, choices, |loader| load_gated(loader, &matrices))?;
         let out = loader.words(out, ACTIVE * WIDTH)?;
         loader.push(Self { left, grouped, activation, out });
         Ok(())
@@ -253,14 +251,12 @@ impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: 
 {
     pub fn load(
         loader: &mut Loader,
-        down: &str,
-        format: Format,
+        down: ir::Matrix,
         [input, choices, weights, parts, residual]: [At; 5],
     ) -> Result<(), Error> {
         let choices = loader.value(choices, ACTIVE)?;
         let grouped = Grouped::load(loader, COUNT, choices, |loader| {
-            let source = loader.source(down, HIDDEN, WIDTH, format)?;
-            loader.pack(&row_cuts(&source).collect::<Vec<_>>(), WIDTH, format)
+            loader.stack(std::slice::from_ref(&down))
         })?;
         let op = Self {
             input: loader.words(input, ACTIVE * WIDTH)?,

@@ -5,15 +5,15 @@ use std::ops::Range;
 use crate::loader::Vector;
 use crate::memory::{Rows, Scratch};
 use crate::pass::Pass;
-use crate::{At, Error, Loader};
+use crate::{At, Error, Loader, ir};
 
-/// An RMS norm: its gain's name, and its epsilon.
-#[derive(Clone, Copy, Debug)]
-pub struct Norm(pub &'static str, pub f32);
+/// An RMS norm: its gain, and its epsilon.
+#[derive(Clone, Debug)]
+pub struct Norm(pub ir::Vector, pub f32);
 
 impl Norm {
-    pub(super) fn load(self, loader: &mut Loader, width: usize) -> Result<Gain, Error> {
-        Ok(Gain { gain: loader.vector(&[(self.0, width)])?, eps: self.1 })
+    pub(super) fn load(self, loader: &mut Loader) -> Result<Gain, Error> {
+        Ok(Gain { gain: loader.vector(&[self.0])?, eps: self.1 })
     }
 }
 
@@ -32,7 +32,7 @@ impl Gain {
 }
 
 /// Where a matmul's rows come from.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Input {
     /// A value at the precision.
     Ready(At),
@@ -45,7 +45,7 @@ impl Input {
         Ok(match self {
             Input::Ready(at) => Left::Ready(loader.words(at, width)?),
             Input::Normalised(at, norm) => {
-                Left::Normalised(loader.value(at, width)?, norm.load(loader, width)?)
+                Left::Normalised(loader.value(at, width)?, norm.load(loader)?)
             }
         })
     }

@@ -14,7 +14,7 @@ use crate::pack::Cut;
 use crate::packed::{Packed, Unit, row_block, sides};
 use crate::pass::{Pass, Place};
 use crate::strip::Strip;
-use crate::{At, Error, Loader};
+use crate::{At, Error, Loader, ir};
 
 /// Runs `job` for each of the `heads` equal parts of `matrix` and each block of rows.
 fn each_head(
@@ -44,16 +44,15 @@ pub struct Absorb<const HEADS: usize, const RANK: usize, const NOPE: usize, cons
 impl<const HEADS: usize, const RANK: usize, const NOPE: usize, const ROPE: usize>
     Absorb<HEADS, RANK, NOPE, ROPE>
 {
-    /// Each head has `head_rows` rows of the matrix `name`, its key rows first.
+    /// Each head has an equal share of `kv_up`, its key rows first.
     pub fn load(
         loader: &mut Loader,
-        name: &str,
-        format: Format,
-        head_rows: usize,
+        kv_up: ir::Matrix,
         rotation: Rotation,
         [query, out]: [At; 2],
     ) -> Result<(), Error> {
-        let source = loader.source(name, HEADS * head_rows, RANK, format)?;
+        let (source, format) = (loader.source(&kv_up)?, Format::of(&kv_up));
+        let head_rows = kv_up.rows as usize / HEADS;
         let cut =
             |at: usize| (&source, Cut::Columns { first: at % RANK, top: at / RANK * head_rows });
         let cuts: Vec<_> = (0..HEADS * RANK).step_by(PANEL).map(cut).collect();
@@ -105,15 +104,14 @@ pub struct Expand<const HEADS: usize, const RANK: usize, const VALUE: usize> {
 }
 
 impl<const HEADS: usize, const RANK: usize, const VALUE: usize> Expand<HEADS, RANK, VALUE> {
-    /// Each head has `head_rows` rows of the matrix `name`, its value rows last.
+    /// Each head has an equal share of `kv_up`, its value rows last.
     pub fn load(
         loader: &mut Loader,
-        name: &str,
-        format: Format,
-        head_rows: usize,
+        kv_up: ir::Matrix,
         [input, out]: [At; 2],
     ) -> Result<(), Error> {
-        let source = loader.source(name, HEADS * head_rows, RANK, format)?;
+        let (source, format) = (loader.source(&kv_up)?, Format::of(&kv_up));
+        let head_rows = kv_up.rows as usize / HEADS;
         let cut = |at: usize| {
             (&source, Cut::Rows { first: (at / VALUE + 1) * head_rows - VALUE + at % VALUE })
         };

@@ -9,19 +9,17 @@ use crate::loader::{Vector, row_cuts};
 use crate::memory::Rows;
 use crate::packed::{Packed, sides};
 use crate::pass::Pass;
-use crate::{Activation, At, Error, Loader};
+use crate::{Activation, At, Error, Loader, ir};
 
 /// The matrices of one matmul, whose outputs lie side by side.
 #[derive(Clone, Copy, Debug)]
-pub struct Matrices {
-    pub format: Format,
-    /// Each one's name and outputs.
-    pub parts: &'static [(&'static str, usize)],
-    /// The same for their biases: all of them, or none.
-    pub biases: &'static [(&'static str, usize)],
+pub struct Matrices<'a> {
+    pub parts: &'a [ir::Matrix],
+    /// All of their biases, or none.
+    pub biases: &'a [ir::Vector],
 }
 
-impl Matrices {
+impl Matrices<'_> {
     /// Packs them one after the other, as `outputs` outputs in all.
     pub(super) fn load(
         &self,
@@ -29,13 +27,10 @@ impl Matrices {
         inputs: usize,
         outputs: usize,
     ) -> Result<(Packed, Option<Vector>), Error> {
-        let open = |&(name, rows)| loader.source(name, rows, inputs, self.format);
-        let sources = self.parts.iter().map(open).collect::<Result<Vec<_>, _>>()?;
-        let cuts: Vec<_> = sources.iter().flat_map(row_cuts).collect();
-        if cuts.len() != outputs.div_ceil(PANEL) {
-            return Err(Error::Plan("a matmul's outputs"));
+        let packed = loader.stack(self.parts)?;
+        if (packed.inputs, packed.count) != (inputs, outputs.div_ceil(PANEL)) {
+            return Err(Error::Plan("a matmul's shape"));
         }
-        let packed = loader.pack(&cuts, inputs, self.format)?;
         let bias = (!self.biases.is_empty()).then(|| loader.vector(self.biases)).transpose()?;
         Ok((packed, bias))
     }
@@ -44,13 +39,10 @@ impl Matrices {
 /// Packs a gate and an up projection with their panels alternating.
 pub(super) fn load_gated(
     loader: &mut Loader,
-    names: [&str; 2],
-    format: Format,
-    inputs: usize,
-    width: usize,
+    [gate, up]: &[ir::Matrix; 2],
 ) -> Result<Packed, Error> {
-    let [gate, up] = names.map(|name| loader.source(name, width, inputs, format));
-    let (gate, up) = (gate?, up?);
+    let (inputs, format) = (gate.columns as usize, Format::of(gate));
+    let (gate, up) = (loader.source(gate)?, loader.source(up)?);
     let cuts: Vec<_> = row_cuts(&gate).zip(row_cuts(&up)).flat_map(<[_; 2]>::from).collect();
     Ok(Packed { group: Some(2), ..loader.pack(&cuts, inputs, format)? })
 }
@@ -116,13 +108,12 @@ impl<const INPUTS: usize, const WIDTH: usize> Gate<INPUTS, WIDTH> {
     pub fn load(
         loader: &mut Loader,
         input: Input,
-        names: [&str; 2],
-        format: Format,
+        matrices: [ir::Matrix; 2],
         activation: Activation,
         out: At,
     ) -> Result<(), Error> {
         let left = input.load(loader, INPUTS)?;
-        let matrix = load_gated(loader, names, format, INPUTS, WIDTH)?;
+        let matrix = load_gated(loader, &matrices)?;
         let op = Self {
             left,
             matrix: loader.in_order(matrix),

@@ -6,7 +6,7 @@ use crate::memory::Rows;
 use crate::pass::Pass;
 use crate::{Activation, At, Error, Loader};
 
-/// Generated code gives it with a norm's name and a value's place, which loading resolves.
+/// Generated code gives it with a norm's tensor and a value's place, which loading resolves.
 pub enum Function<N = Norm, V = At> {
     Copy,
     Normalise(N),
@@ -34,7 +34,7 @@ impl<const WIDTH: usize> Map<WIDTH> {
     pub fn load(loader: &mut Loader, input: At, function: Function, out: Out) -> Result<(), Error> {
         let function = match function {
             Function::Copy => Function::Copy,
-            Function::Normalise(norm) => Function::Normalise(norm.load(loader, WIDTH)?),
+            Function::Normalise(norm) => Function::Normalise(norm.load(loader)?),
             Function::Gate(activation, up) => Function::Gate(activation, loader.value(up, WIDTH)?),
         };
         let words = match out {

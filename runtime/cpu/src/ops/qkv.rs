@@ -41,7 +41,7 @@ impl<const INPUTS: usize, const HEADS: usize, const KV_HEADS: usize, const DIM: 
         let left = input.load(loader, INPUTS)?;
         let (matrix, bias) = matrices.load(loader, INPUTS, (HEADS + 2 * KV_HEADS) * DIM)?;
         let gains = match norms {
-            Some([query, key]) => Some([query.load(loader, DIM)?, key.load(loader, DIM)?]),
+            Some([query, key]) => Some([query.load(loader)?, key.load(loader)?]),
             None => None,
         };
         let op = Self {

@@ -8,7 +8,7 @@ use crate::cache::Plane;
 use crate::loader::Vector;
 use crate::memory::Rows;
 use crate::pass::Pass;
-use crate::{At, Error, Loader};
+use crate::{At, Error, Loader, ir};
 
 /// Normalises the first `NORMED` of a row's `WIDTH` values, and rotates those from `TURNED`.
 pub struct Write<const WIDTH: usize, const NORMED: usize, const TURNED: usize> {
@@ -25,14 +25,14 @@ impl<const WIDTH: usize, const NORMED: usize, const TURNED: usize> Write<WIDTH, 
         loader: &mut Loader,
         input: At,
         norm: Norm,
-        bias: Option<&str>,
+        bias: Option<ir::Vector>,
         rotation: Rotation,
         store: usize,
     ) -> Result<(), Error> {
         let op = Self {
             input: loader.value(input, WIDTH)?,
-            gain: norm.load(loader, NORMED)?,
-            bias: bias.map(|name| loader.vector(&[(name, NORMED)])).transpose()?,
+            gain: norm.load(loader)?,
+            bias: bias.map(|bias| loader.vector(&[bias])).transpose()?,
             rotation,
             plane: loader.written_plane(store, 1, WIDTH)?,
         };

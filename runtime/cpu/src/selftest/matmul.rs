@@ -2,8 +2,8 @@
 
 use plimsoll_checkpoint::Weights;
 use plimsoll_cpu_layout::{Format, Need, PANEL};
-use plimsoll_ir::Encoding;
 use plimsoll_ir::plain::formulas::quantise_inputs;
+use plimsoll_ir::{Encoding, Matrix};
 
 use super::rig::{EXACT, Rig, products, wide};
 use crate::kernels::{Kernels, Sides};
@@ -53,7 +53,9 @@ fn product(
 pub fn check(rig: &mut Rig, format: Format, inputs: usize) -> Result<(), Error> {
     let (kernels, precision) = (rig.kernels, rig.kernels.precision);
     let checkpoint = Weights::random(7);
-    let source = Source::open(&checkpoint, "selftest.weight".into(), OUTPUTS, inputs, format)?;
+    let encoding = if format == Format::Fp8 { Encoding::FP8 } else { Encoding::INT8 };
+    let whole = Matrix::whole("selftest.weight", [OUTPUTS as u64, inputs as u64], encoding);
+    let source = Source(checkpoint.matrix(&whole, 0, 0)?);
     let (plain, _memory) = matrix(inputs, format, format.panel(inputs, precision.bytes()))?;
     let (compacted, _compact_memory) = matrix(inputs, format, compact::panel_bytes(inputs))?;
     let compacts = format == Format::Plain && kernels.compacts;

@@ -4,6 +4,7 @@
 //! matmul reads it as one stream of 16-byte loads. It is cut into *strips* of 32 rows, each of two
 //! *tiles* of 16, and a strip into *chunks* of 32 columns. `kernels/weights.cu` describes a chunk.
 
+use plimsoll_ir as ir;
 use serde::{Deserialize, Serialize};
 
 use crate::{Address, Element};
@@ -26,32 +27,26 @@ pub enum Weight {
     Constant(Address, Vec<f32>),
 }
 
-/// A checkpoint's tensor. A vector has one column.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tensor {
-    pub name: String,
-    pub rows: u64,
-    pub columns: u64,
-}
-
-/// Vectors end to end, as f32, padded with zeros to whole strips.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// `count` runs of f32: one for each expert, or just one. Each is its parts end to end, padded with
+/// zeros to whole strips.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Vector {
     pub address: Address,
-    pub parts: Vec<Tensor>,
+    pub count: u64,
+    pub parts: Vec<ir::Vector>,
     /// A bias is in the order of its matrix's rows.
     pub order: Order,
 }
 
 impl Vector {
-    /// The values on the device.
+    /// The values of one run.
     pub fn length(&self) -> u64 {
-        self.parts.iter().map(|part| part.rows).sum::<u64>().next_multiple_of(STRIP)
+        self.parts.iter().map(|part| part.length).sum::<u64>().next_multiple_of(STRIP)
     }
 }
 
 /// `count` packed matrices of one shape, end to end: one for each expert or head, or just one.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Matrix {
     pub address: Address,
     pub count: u64,
@@ -59,7 +54,7 @@ pub struct Matrix {
     pub rows: u64,
     pub columns: u64,
     pub format: Element,
-    pub parts: Vec<Tensor>,
+    pub parts: Vec<ir::Matrix>,
     pub cut: Cut,
     pub order: Order,
 }

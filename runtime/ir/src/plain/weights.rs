@@ -4,22 +4,16 @@ use std::ops::Range;
 
 use super::formulas::{dot, quantise_inputs, quantise_weights};
 use super::{Evaluator, Result, Table};
-use crate::{Element, Encoding, Matrix, Precision, Vector, tensor_name};
+use crate::{Element, Encoding, Matrix, Precision, Vector};
 
 /// Gives a row of a matrix.
 pub type Reader<'a> = Box<dyn Fn(usize) -> Vec<f64> + 'a>;
 
-/// Tensors by name, with the numbers that their files hold.
+/// One layer's and one expert's weights, with the numbers that their files hold.
 pub trait Checkpoint {
-    fn vector(&self, name: &str, length: usize) -> Result<Vec<f64>>;
+    fn vector(&self, vector: &Vector, layer: usize, expert: usize) -> Result<Vec<f64>>;
 
-    /// A matrix of floats, or one that the checkpoint holds in `encoding`.
-    fn matrix(
-        &self,
-        name: &str,
-        shape: [usize; 2],
-        encoding: Option<Encoding>,
-    ) -> Result<Reader<'_>>;
+    fn matrix(&self, matrix: &Matrix, layer: usize, expert: usize) -> Result<Reader<'_>>;
 }
 
 /// One layer's or one expert's matrix.
@@ -32,17 +26,16 @@ pub(super) struct Weights<'a> {
 
 impl<'a> Evaluator<'a> {
     pub(super) fn vector(&self, vector: &Vector) -> Result<Vec<f64>> {
-        self.checkpoint.vector(&tensor_name(&vector.name, self.layer, 0), vector.length as usize)
+        self.expert_vector(vector, 0)
+    }
+
+    pub(super) fn expert_vector(&self, vector: &Vector, expert: usize) -> Result<Vec<f64>> {
+        self.checkpoint.vector(vector, self.layer, expert)
     }
 
     pub(super) fn weights(&self, matrix: &Matrix, expert: usize) -> Result<Weights<'a>> {
-        let Matrix { ref name, rows, columns, encoding } = *matrix;
-        let held = match encoding.element {
-            Element::E4m3 => Some(encoding),
-            Element::F32 | Element::Bf16 | Element::I8 | Element::U32 => None,
-        };
-        let (name, shape) = (tensor_name(name, self.layer, expert), [rows, columns]);
-        let stored = self.checkpoint.matrix(&name, shape.map(|size| size as usize), held)?;
+        let (stored, encoding) =
+            (self.checkpoint.matrix(matrix, self.layer, expert)?, matrix.encoding);
         Ok(Weights { stored, encoding, precision: self.graph.precision, wanted: self.wanted })
     }
 }
