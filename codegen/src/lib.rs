@@ -13,6 +13,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 pub use expand::{Form, expand};
+use plimsoll_dsl::load::Load;
 use plimsoll_dsl::model::Model;
 use plimsoll_dsl::plan::{Footprint, Plan, Processor, Target};
 use plimsoll_dsl::{Diagnostics, MAX_FILE_BYTES};
@@ -31,6 +32,11 @@ pub fn footprints(graph: &Graph, target: &Target) -> Vec<Footprint> {
         Processor::Cpu => vec![cpu::footprint(graph, target)],
         Processor::Cuda { .. } => cuda::footprints(graph, target),
     }
+}
+
+/// Sequences of a typical length, with what each of their tokens costs.
+pub fn typical_load(plan: &Plan) -> Load {
+    Load::typical(plan, graph::fused(&plan.model, &plan.workers[0].target).work())
 }
 
 /// Reads a spec, or as much of it as shows that it is too long.

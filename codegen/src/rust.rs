@@ -1,6 +1,7 @@
 //! A plan as Rust: its proofs, its constants, and a loader for each worker.
 
 use plimsoll_capacity::{Budget, Group, Promise};
+use plimsoll_dsl::load::Load;
 use plimsoll_dsl::pages::PageKind;
 use plimsoll_dsl::plan::{Plan, Processor, Stage, Worker};
 use plimsoll_dsl::report;
@@ -53,7 +54,8 @@ pub fn emit_graphs(plan: &Plan, emitted: &Graph, meant: &Graph) -> Result<TokenS
         quote!((#id, #revision))
     }));
     let (expectations, build) = (model.to_json(), digest(plan));
-    let (table, json) = (report::table(plan), report::json(plan));
+    let load = Load::typical(plan, meant.work());
+    let (table, json) = (report::table(plan, &load), report::json(plan, &load));
     let (running, queued, cache) =
         (option(tenant.running), option(tenant.queued), option(plan.prefix_cache));
     let redact = plan.redact.iter().map(|kind| kind.name());

@@ -6,6 +6,7 @@ use std::fmt;
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use serde_json::{Value, json};
 
+use crate::editor::{Cursor, Word};
 use crate::plan::Role;
 use crate::source::{File, Span};
 
@@ -72,6 +73,7 @@ kinds! {
     }
     Warning {
         NoHandOff "no-hand-off"
+        SmallReserve "small-reserve"
     }
 }
 
@@ -97,17 +99,28 @@ impl fmt::Display for Change {
     }
 }
 
+/// Other text for what a diagnostic points at: for the first `old` in it, or else for all of it.
+#[derive(Clone, Debug)]
+pub(crate) struct Rewrite {
+    pub old: Option<String>,
+    pub new: String,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Diagnostic {
     pub kind: Kind,
     pub title: String,
-    span: Option<Span>,
+    pub span: Option<Span>,
     label: Option<String>,
-    others: Vec<(Span, String)>,
-    notes: Vec<String>,
+    pub others: Vec<(Span, String)>,
+    pub notes: Vec<String>,
     help: Option<String>,
     /// Alternatives. With all the changes of any one, the worker at fault meets every rule.
     pub fixes: Vec<Vec<Change>>,
+    /// The head of the deployment that `fixes` change.
+    pub deployment: Option<Span>,
+    /// Alternatives that an editor can offer. `help` says the same in words.
+    pub rewrites: Vec<Rewrite>,
 }
 
 impl Diagnostic {
@@ -121,6 +134,8 @@ impl Diagnostic {
             notes: Vec::new(),
             help: None,
             fixes: Vec::new(),
+            deployment: None,
+            rewrites: Vec::new(),
         }
     }
 
@@ -143,16 +158,23 @@ impl Diagnostic {
         Diagnostic { help: Some(help.into()), ..self }
     }
 
+    pub fn rewrite(mut self, old: Option<&str>, new: impl Into<String>) -> Diagnostic {
+        self.rewrites.push(Rewrite { old: old.map(String::from), new: new.into() });
+        self
+    }
+
     /// Suggests the one of `known` that `written` probably means, or else lists them.
     pub fn suggest(self, written: &str, known: &[&str]) -> Diagnostic {
         match closest(written, known) {
-            Some(meant) => self.help(format!("did you mean `{meant}`?")),
+            Some(meant) => {
+                self.help(format!("did you mean `{meant}`?")).rewrite(Some(written), meant)
+            }
             None if known.is_empty() => self,
             None => self.help(format!("expected {}", alternatives(known))),
         }
     }
 
-    fn helps(&self) -> impl Iterator<Item = String> {
+    pub fn helps(&self) -> impl Iterator<Item = String> {
         let fixes = self.fixes.iter().enumerate().map(|(index, changes)| {
             let changes: Vec<_> = changes.iter().map(Change::to_string).collect();
             format!("{} with {}", if index == 0 { "it fits" } else { "or" }, changes.join(" and "))
@@ -166,9 +188,26 @@ impl Diagnostic {
 pub(crate) struct Report {
     errors: RefCell<Vec<Diagnostic>>,
     warnings: RefCell<Vec<Diagnostic>>,
+    /// Where an editor wants to know what may be written.
+    pub cursor: Option<Cursor>,
 }
 
 impl Report {
+    pub fn with_cursor(cursor: Cursor) -> Report {
+        Report { cursor: Some(cursor), ..Report::default() }
+    }
+
+    pub fn is_at_cursor(&self, span: Span) -> bool {
+        self.cursor.as_ref().is_some_and(|cursor| cursor.span == span)
+    }
+
+    /// Says that `words` would be accepted in place of the one at `span`.
+    pub fn offer(&self, span: Span, kind: Word, words: &[&str]) {
+        if let Some(cursor) = self.cursor.as_ref().filter(|cursor| cursor.span == span) {
+            cursor.offer(kind, words);
+        }
+    }
+
     /// Adds one, unless it is known: deployments that extend one base repeat its mistakes.
     pub fn add(&self, new: Diagnostic) {
         let mut list = match new.kind.severity() {

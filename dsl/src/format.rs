@@ -23,7 +23,7 @@ pub fn format(path: &Path, bytes: &[u8]) -> Result<String, Diagnostics> {
         }
     };
     let Some(document) = parse(0, &text, &report) else {
-        return Err(report.finish(vec![File { path: path.into(), text }]));
+        return Err(report.finish(vec![File { path: path.into(), text, used_at: None }]));
     };
     let printer = Printer { text: &text, comments: &document.comments };
     let parts: Vec<_> = document.items.iter().map(Part::Item).collect();

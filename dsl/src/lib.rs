@@ -6,8 +6,10 @@ mod check;
 pub mod config;
 pub mod devices;
 mod diagnostic;
+pub mod editor;
 mod format;
 pub mod import;
+pub mod load;
 pub mod model;
 pub mod pages;
 pub mod plan;
@@ -51,19 +53,19 @@ impl<T> Examined<T> {
 /// As [`check`], but with the warnings, and with every deployment that could be sized, whether it
 /// fits or not.
 pub fn examine(path: &Path, read: Read, measure: Measure) -> Examined<Plan> {
-    with_definitions(path, read, |definitions, report| definitions.plans(measure, report))
+    with_definitions(path, read, |definitions, report| definitions.plans(measure, report)).0
 }
 
 /// Checks the models that the spec at `path` defines or uses, and gives them in order of name.
 pub fn models(path: &Path, read: Read) -> Result<Vec<Model>, Diagnostics> {
-    with_definitions(path, read, |found, report| found.models(report)).into_result()
+    with_definitions(path, read, |found, report| found.models(report)).0.into_result()
 }
 
 fn with_definitions<T>(
     path: &Path,
     read: Read,
     check: impl FnOnce(&Definitions, &Report) -> Vec<T>,
-) -> Examined<T> {
+) -> (Examined<T>, Sources) {
     let report = Report::default();
     let sources = Sources::load(path, read, &report);
     // What is missing from a file that did not parse would be reported as mistakes elsewhere.
@@ -72,8 +74,8 @@ fn with_definitions<T>(
         false => check(&Definitions::gather(&sources.documents, &report), &report),
     };
     let warnings = report.warnings(&sources.files);
-    let errors = report.has_errors().then(|| report.finish(sources.files));
-    Examined { checked, errors, warnings }
+    let errors = report.has_errors().then(|| report.finish(sources.files.clone()));
+    (Examined { checked, errors, warnings }, sources)
 }
 
 /// The deployment called `name`, or the only one.

@@ -4,21 +4,31 @@ use plimsoll_capacity::*;
 use serde_json::{Value, json};
 
 use crate::devices::{Card, MEMORY_SOURCE};
-use crate::plan::{Plan, Processor, Stage, WeightFormat, Worker};
+use crate::load::{Load, Speed};
+use crate::plan::{Plan, Processor, Role, Stage, WeightFormat, Worker};
 use crate::syntax::number::{commas, counted, percent, size};
 
 /// The characters in a bar that stands for all of a device's memory.
 const BAR: u128 = 24;
 
 /// Each device's budget as a table. It ends with a newline.
-pub fn table(plan: &Plan) -> String {
+pub fn table(plan: &Plan, load: &Load) -> String {
+    excerpt(plan, load, None, true)
+}
+
+/// The table for one role or for all, with the budgets or without.
+pub(crate) fn excerpt(plan: &Plan, load: &Load, role: Option<Role>, has_budgets: bool) -> String {
     let mut lines = Vec::new();
-    for worker in &plan.workers {
+    for worker in plan.workers.iter().filter(|worker| role.is_none_or(|role| role == worker.role)) {
         if lines.is_empty() {
             lines.push(heading(plan, worker));
         }
         lines.push(String::new());
         lines.extend(summary(worker));
+        lines.extend(under_load(worker, load));
+        if !has_budgets {
+            continue;
+        }
         for (index, stage) in worker.stages.iter().enumerate() {
             lines.push(String::new());
             lines.extend(device(worker, index, stage));
@@ -80,6 +90,35 @@ fn summary(worker: &Worker) -> Vec<String> {
         ));
     }
     lines
+}
+
+fn under_load(worker: &Worker, load: &Load) -> Vec<String> {
+    let mut lines = vec![format!(
+        "  fits      {} of {}; {} can run at once",
+        counted(load.held(worker), "sequence"),
+        counted(load.length.0, "token"),
+        commas(load.running(worker))
+    )];
+    lines.extend(load.speed(worker).map(|Speed { bandwidth, one, all }| {
+        format!(
+            "  decodes   at most {} tokens/s for one of them, and {} for all\n            \
+             a bound from the card's {} GB/s, not a measurement",
+            commas(one),
+            commas(all),
+            commas(bandwidth / 1_000_000_000)
+        )
+    }));
+    lines
+}
+
+fn load_json(worker: &Worker, load: &Load) -> Value {
+    let bound = |Speed { bandwidth, one, all }| json!({ "bandwidth_bytes_per_second": bandwidth, "one_tokens_per_second": one, "all_tokens_per_second": all });
+    json!({
+        "length_tokens": load.length.0,
+        "sequences_held": load.held(worker),
+        "sequences_running": load.running(worker),
+        "decode_upper_bound": load.speed(worker).map(bound),
+    })
 }
 
 fn device(worker: &Worker, index: usize, stage: &Stage) -> Vec<String> {
@@ -172,7 +211,7 @@ fn tenants_json(worker: &Worker) -> Value {
 }
 
 /// The same figures as [`table`], in bytes. The KV pool's include the canary and padding pages.
-pub fn json(plan: &Plan) -> String {
+pub fn json(plan: &Plan, load: &Load) -> String {
     let source =
         plan.model.source.as_ref().map(|hub| json!({ "id": hub.id, "revision": hub.revision }));
     let plan = json!({
@@ -183,12 +222,12 @@ pub fn json(plan: &Plan) -> String {
         "fits": plan.workers.iter().all(Worker::fits),
         "exact": ["weights_bytes", "kv_pool_bytes", "scratch_bytes"],
         "assumed": ["reserve_bytes", "memory_bytes", "total_bytes", "free_bytes"],
-        "workers": plan.workers.iter().map(|worker| worker_json(plan, worker)).collect::<Value>(),
+        "workers": plan.workers.iter().map(|worker| worker_json(plan, worker, load)).collect::<Value>(),
     });
     format!("{plan:#}")
 }
 
-fn worker_json(plan: &Plan, worker: &Worker) -> Value {
+fn worker_json(plan: &Plan, worker: &Worker, load: &Load) -> Value {
     let Worker { role, target, replicas, promise, stages, groups } = worker;
     let device = |(index, Stage { layers, kv_per_token, budget }): (usize, &Stage)| {
         let total = worker.total(index).0;
@@ -231,6 +270,7 @@ fn worker_json(plan: &Plan, worker: &Worker) -> Value {
         "weights_bytes": sum(worker, |stage| stage.budget.weights),
         "devices": stages.iter().enumerate().map(device).collect::<Value>(),
         "bounded_pools": groups[1..].iter().map(group_json).collect::<Value>(),
+        "load": load_json(worker, load),
         "host": tenants_json(worker),
     })
 }

@@ -25,6 +25,11 @@ pub(crate) struct Span {
 }
 
 impl Span {
+    /// Whether a cursor at `offset` of the first file touches it.
+    pub fn touches(self, offset: usize) -> bool {
+        self.file == 0 && (self.start..=self.end).contains(&offset)
+    }
+
     /// From this span's start to `last`'s end.
     pub fn to(self, last: Span) -> Span {
         Span { end: last.end, ..self }
@@ -35,6 +40,8 @@ impl Span {
 pub(crate) struct File {
     pub path: PathBuf,
     pub text: String,
+    /// The `use` that first brought it in.
+    pub used_at: Option<Span>,
 }
 
 /// Every file of a spec. The first is the one that was asked for.
@@ -76,7 +83,7 @@ impl Sources {
         };
         let file = self.files.len();
         let document = parse(file, &text, report);
-        self.files.push(File { path: path.into(), text });
+        self.files.push(File { path: path.into(), text, used_at });
         let Some(document) = document else { return };
         check_version(file, &document, report);
         self.open.push(file);

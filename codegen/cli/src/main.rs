@@ -2,6 +2,7 @@
 
 mod import;
 mod k8s;
+mod lsp;
 mod new;
 mod spec;
 
@@ -10,7 +11,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, value_parser};
 use plimsoll_dsl::Diagnostics;
 
 /// Check, plan, format and import Plimsoll specs.
@@ -28,6 +29,9 @@ enum Command {
     Plan {
         #[command(flatten)]
         deployment: Choice,
+        /// The length of a sequence, for how many fit and the bound on speed [default: 4096, or the context]
+        #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u64).range(1..))]
+        length: Option<u64>,
         /// Print exact byte figures as JSON
         #[arg(long)]
         json: bool,
@@ -39,6 +43,12 @@ enum Command {
         check: bool,
         #[arg(required = true)]
         specs: Vec<PathBuf>,
+    },
+    /// Be an editor's language server, on standard input and output
+    Lsp {
+        /// Some editors always pass this
+        #[arg(long, hide = true)]
+        stdio: bool,
     },
     /// Print a model's spec
     Import {
@@ -78,8 +88,9 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Check { spec, json: false } => spec::check(&spec),
         Command::Check { spec, json: true } => spec::check_as_json(&spec),
-        Command::Plan { deployment, json } => spec::plan(&deployment, json),
+        Command::Plan { deployment, length, json } => spec::plan(&deployment, length, json),
         Command::Fmt { check, specs } => spec::format(&specs, check),
+        Command::Lsp { stdio: _ } => lsp::run(),
         Command::Import { source, name } => import::run(&source, name.as_deref()),
         Command::New(options) => new::run(&options),
         Command::Emit(Emit::Rust(deployment)) => spec::emit_rust(&deployment),

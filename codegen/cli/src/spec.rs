@@ -5,7 +5,8 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use plimsoll_codegen::{measure, read};
+use plimsoll_codegen::{measure, read, typical_load};
+use plimsoll_dsl::load::Load;
 use plimsoll_dsl::plan::{Plan, Processor};
 use plimsoll_dsl::{Diagnostics, Examined, MAX_FILE_BYTES, report};
 use serde_json::{Value, json};
@@ -57,21 +58,30 @@ fn names(plans: &[Plan]) -> Vec<&str> {
 }
 
 /// A deployment that does not fit is shown too, before the errors that say what would.
-pub fn plan(choice: &Choice, as_json: bool) -> Result<()> {
+pub fn plan(choice: &Choice, length: Option<u64>, as_json: bool) -> Result<()> {
     let (plans, errors) = examine(&choice.spec);
     // With errors, some deployments may be missing from `plans`, and the errors are the news.
     let plan = match choice.among(plans) {
         Err(reason) if errors.is_none() => return Err(reason),
         plan => plan.ok(),
     };
+    let plan = plan.map(|plan| load(&plan, length).map(|load| (plan, load))).transpose()?;
     if as_json {
-        let figures = plan.map_or(Ok(json!({})), |plan| report::json(&plan).parse())?;
+        let figures =
+            plan.map_or(Ok(json!({})), |(plan, load)| report::json(&plan, &load).parse())?;
         let all = if errors.is_some() { verdict(figures, errors.as_ref()) } else { figures };
         print(&format!("{all:#}"))?;
-    } else if let Some(plan) = plan {
-        print(&report::table(&plan))?;
+    } else if let Some((plan, load)) = plan {
+        print(&report::table(&plan, &load))?;
     }
     errors.map_or(Ok(()), |errors| Err(errors.into()))
+}
+
+fn load(plan: &Plan, length: Option<u64>) -> Result<Load> {
+    let (mut load, context) = (typical_load(plan), plan.workers[0].promise.context.0);
+    load.length.0 = length.unwrap_or(load.length.0);
+    ensure!(load.length.0 <= context, "--length is more than the context of {context} tokens");
+    Ok(load)
 }
 
 fn verdict(mut object: Value, errors: Option<&Diagnostics>) -> Value {

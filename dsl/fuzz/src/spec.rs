@@ -30,7 +30,8 @@ fn plans(bytes: &[u8]) -> Option<Vec<Plan>> {
     let Examined { checked: plans, errors, warnings } =
         plimsoll_dsl::examine(Path::new("spec.plim"), &mut |_| Ok(bytes.into()), measure);
     for plan in &plans {
-        drop((report::table(plan), report::json(plan), plan.model.to_json()));
+        let load = plimsoll_dsl::load::Load::typical(plan, Default::default());
+        drop((report::table(plan, &load), report::json(plan, &load), plan.model.to_json()));
     }
     warnings.inspect(|warnings| drop(warnings.json()));
     errors.inspect(|errors| drop(errors.json())).is_none().then_some(plans)

@@ -11,6 +11,7 @@ use super::value::Field;
 use super::verdict::{Places, judge};
 use super::worker::{Written, worker};
 use crate::diagnostic::{Diagnostic, Kind, Report, clipped};
+use crate::editor::Word;
 use crate::model::Model;
 use crate::pages::PageKind;
 use crate::plan::*;
@@ -22,6 +23,7 @@ const DEFAULT_PAGE: Tokens = Tokens(16);
 const DEFAULT_PREFIX_CACHE_SECONDS: u64 = 300;
 const MAX_PREFIX_CACHE_SECONDS: u64 = 366 * 24 * 3_600;
 const MAX_REQUESTS: u32 = 1 << 20;
+const ROLES: [Role; 3] = [Role::Worker, Role::Prefill, Role::Decode];
 
 /// Every model by name; `None` for one with errors.
 pub(super) type Models<'a> = BTreeMap<&'a str, Option<Defined>>;
@@ -65,6 +67,7 @@ pub(super) fn deployment(
         .map(|(role, blocks)| worker(*role, blocks, page, report))
         .collect();
     fields.finish();
+    let topology = topology.filter(|roles| check_roles(roles, &fields, report).is_some());
     // A misspelt key would be sized at its default, with errors that are not the user's.
     if ["precision", "weights", "page"].iter().any(|key| fields.has_slip_for(key)) {
         return None;
@@ -81,6 +84,7 @@ pub(super) fn deployment(
     let processors: Vec<_> = read.iter().flatten().map(|(ask, _)| ask.device.processor).collect();
     check_weights(model, &common, &processors, &fields, report)?;
     let places = Places {
+        deployment: fields.span,
         context: fields.place("context"),
         positions: *positions,
         headroom: fields.span_of("headroom"),
@@ -112,6 +116,7 @@ fn model_named<'a>(field: Field, models: &'a Models) -> Option<&'a Defined> {
         return defined.as_ref();
     }
     let known: Vec<_> = models.keys().copied().collect();
+    field.report.offer(field.value.span, Word::Value, &known);
     let error = field.error(Kind::Unknown, format!("there is no model `{}`", clipped(name)));
     field.report.fail(error.help("bring one in with `use \"model.plim\"`").suggest(name, &known))
 }
@@ -162,13 +167,12 @@ fn topology<'a>(
     fields: &mut Fields,
     report: &Report,
 ) -> Option<Vec<(Role, Vec<&'a Block>)>> {
-    let roles = [Role::Worker, Role::Prefill, Role::Decode];
-    for role in roles {
+    for role in ROLES {
         fields.blocks(role.name());
     }
     let [mut single, mut prefill, mut decode] = [Vec::new(), Vec::new(), Vec::new()];
     for block in chain {
-        let [new_single, new_prefill, new_decode] = roles.map(|role| inner(block, role.name()));
+        let [new_single, new_prefill, new_decode] = ROLES.map(|role| inner(block, role.name()));
         match (new_single.first(), new_prefill.first().or(new_decode.first())) {
             (Some(single), Some(split)) => {
                 let title = "a deployment has either a `worker`, or a `prefill` and a `decode`";
@@ -183,13 +187,18 @@ fn topology<'a>(
         prefill.extend(new_prefill);
         decode.extend(new_decode);
     }
-    let title = match (single.is_empty(), prefill.is_empty(), decode.is_empty()) {
-        (false, ..) => return Some(vec![(Role::Worker, single)]),
-        (_, false, false) => return Some(vec![(Role::Prefill, prefill), (Role::Decode, decode)]),
-        _ if roles.iter().any(|role| fields.has_slip_for(role.name())) => return None,
-        (_, true, true) => "`deployment` needs a `worker` block, or a `prefill` and a `decode`",
-        (_, true, false) => "a deployment with a `decode` block needs a `prefill` block",
-        (_, false, true) => "a deployment with a `prefill` block needs a `decode` block",
+    let written = ROLES.into_iter().zip([single, prefill, decode]);
+    Some(written.filter(|(_, blocks)| !blocks.is_empty()).collect())
+}
+
+/// Reports a deployment that lacks a worker.
+fn check_roles(topology: &[(Role, Vec<&Block>)], fields: &Fields, report: &Report) -> Option<()> {
+    let title = match topology {
+        [(Role::Worker, _)] | [_, _] => return Some(()),
+        _ if ROLES.iter().any(|role| fields.has_slip_for(role.name())) => return None,
+        [(Role::Decode, _)] => "a deployment with a `decode` block needs a `prefill` block",
+        [(Role::Prefill, _)] => "a deployment with a `prefill` block needs a `decode` block",
+        _ => "`deployment` needs a `worker` block, or a `prefill` and a `decode`",
     };
     report.fail(Diagnostic::new(Kind::Missing, fields.span, title))
 }

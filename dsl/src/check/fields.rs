@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::value::Field;
 use crate::diagnostic::{Diagnostic, Kind, Report, clipped, closest};
+use crate::editor::Word;
 use crate::source::Span;
 use crate::syntax::{Argument, Block, Entry, Item, Name, Value};
 
@@ -19,6 +20,8 @@ pub(super) struct Fields<'a> {
     known: Vec<&'static str>,
     known_blocks: Vec<&'static str>,
     missing: Vec<&'static str>,
+    /// If an editor's cursor is on one of the keys: its place, and the keys that are written beside it.
+    cursor: Option<(Span, Vec<&'a str>)>,
 }
 
 impl<'a> Fields<'a> {
@@ -71,6 +74,7 @@ impl<'a> Fields<'a> {
             known: Vec::new(),
             known_blocks: Vec::new(),
             missing: Vec::new(),
+            cursor: None,
         }
     }
 
@@ -81,7 +85,16 @@ impl<'a> Fields<'a> {
                 self.report.add(twice(&entry.key, earlier.key.span));
             }
         }
+        if let Some(entry) = own.values().find(|entry| self.report.is_at_cursor(entry.key.span)) {
+            self.cursor = Some((entry.key.span, own.keys().copied().collect()));
+        }
         self.entries.extend(own);
+    }
+
+    fn offer(&self, kind: Word, word: &str) {
+        if let Some((span, _)) = self.cursor.as_ref().filter(|(_, keys)| !keys.contains(&word)) {
+            self.report.offer(*span, kind, &[word]);
+        }
     }
 
     /// Where `key`'s value is written, if it is.
@@ -96,6 +109,7 @@ impl<'a> Fields<'a> {
 
     pub fn get(&mut self, key: &'static str) -> Option<Field<'a>> {
         self.known.push(key);
+        self.offer(Word::Key, key);
         self.entries.get(key).map(|entry| Field { key, value: &entry.value, report: self.report })
     }
 
@@ -142,6 +156,7 @@ impl<'a> Fields<'a> {
     /// The inner blocks of one kind, in order.
     pub fn blocks(&mut self, kind: &'static str) -> Vec<&'a Block> {
         self.known_blocks.push(kind);
+        self.offer(Word::Block, kind);
         self.blocks.iter().copied().filter(|block| block.kind.text == kind).collect()
     }
 

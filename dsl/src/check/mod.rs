@@ -15,6 +15,7 @@ use std::collections::BTreeMap;
 
 use self::deployment::Models;
 use crate::diagnostic::{Diagnostic, Kind, Report, clipped};
+use crate::editor::Word;
 use crate::model::Model;
 use crate::plan::{Measure, Plan};
 use crate::syntax::{Block, Document, Item, Label, Name};
@@ -24,6 +25,9 @@ const MAX_DEFINITIONS: usize = 64;
 
 /// The longest name of a model or a deployment.
 pub(crate) const MAX_NAME: usize = 63;
+
+/// The blocks at a file's top level.
+const KINDS: &[&str] = &["model", "deployment"];
 
 /// A `model` or a `deployment` block.
 struct Definition<'a> {
@@ -47,6 +51,7 @@ impl<'a> Definitions<'a> {
                 Item::Version { .. } | Item::Use { .. } => {}
                 Item::Block(block) => found.add(block, report).unwrap_or_default(),
                 Item::Entry(entry) => {
+                    report.offer(entry.key.span, Word::Block, KINDS);
                     let title = "a key belongs in a `model` or a `deployment` block";
                     report.add(Diagnostic::new(Kind::Syntax, entry.key.span, title));
                 }
@@ -70,8 +75,7 @@ impl<'a> Definitions<'a> {
             }
             _ => {
                 let title = format!("a spec has no `{}` block at its top level", clipped(kind));
-                return report
-                    .fail(error(Kind::Unknown, title).suggest(kind, &["model", "deployment"]));
+                return report.fail(error(Kind::Unknown, title).suggest(kind, KINDS));
             }
         };
         let (name, base) = match &block.labels[..] {
@@ -127,6 +131,7 @@ impl<'a> Definitions<'a> {
             else {
                 let known: Vec<_> =
                     self.deployments.iter().map(|known| &*known.name.text).collect();
+                report.offer(name.span, Word::Value, &known);
                 let title = format!("there is no deployment `{text}` to extend");
                 return report.fail(error(Kind::Unknown, title).suggest(&text, &known));
             };

@@ -6,7 +6,9 @@ use plimsoll_capacity::{Bytes, Share, Tokens};
 
 use super::fields::{Fields, all};
 use crate::diagnostic::{Diagnostic, Kind, Report, alternatives, clipped};
+use crate::editor::Word;
 use crate::model::DIMENSION_MULTIPLE;
+use crate::source::Span;
 use crate::syntax::number::{Decimal, Dimension, UNITS, Unit, Unreadable, commas, literal};
 use crate::syntax::{Argument, Form, Value};
 
@@ -29,6 +31,7 @@ impl<'a> Field<'a> {
     }
 
     pub fn is_word(self, word: &str) -> bool {
+        self.report.offer(self.value.span, Word::Value, &[word]);
         matches!(&self.value.form, Form::Word(written) if written.eq_ignore_ascii_case(word))
     }
 
@@ -128,7 +131,8 @@ impl<'a> Field<'a> {
                     (Dimension::Bytes, prefix @ ("Ki" | "Mi")) => format!(" {prefix}B"),
                     (_, prefix) => format!("{prefix}{usual}"),
                 };
-                let error = error(format!("`{key}` needs a unit: it is {wanted}"));
+                let error = error(format!("`{key}` needs a unit: it is {wanted}"))
+                    .rewrite(None, format!("{number}{unit}"));
                 error.help(format!("if that is what you mean, {}", example(&unit)))
             }
             Some(unit) => error(format!("`{key}` is {wanted}, not {}", describe(unit.dimension))),
@@ -141,6 +145,9 @@ impl<'a> Field<'a> {
                 None => {
                     let fitting = UNITS.iter().filter(|unit| dimensions.contains(&unit.dimension));
                     let units: Vec<_> = fitting.map(|unit| unit.spelling.trim()).collect();
+                    let Span { end, .. } = self.value.span;
+                    let place = Span { start: end - written.len(), ..self.value.span };
+                    self.report.offer(place, Word::Unit, &units);
                     let error = error(format!("`{}` is not a unit", clipped(written)));
                     match dimensions {
                         [Dimension::Plain] => error.help(example("")),
@@ -167,12 +174,14 @@ impl<'a> Field<'a> {
                     Some(_) => "a second point",
                     None => "a space",
                 };
-                let help = if number.split(is_separator).skip(1).all(|group| group.len() == 3) {
-                    format!("group thousands with `_`: `{}`", written.replace(is_separator, "_"))
+                let error = error(format!("a number cannot hold {name}: `{written}`"));
+                if number.split(is_separator).skip(1).all(|group| group.len() == 3) {
+                    let grouped = number.replace(is_separator, "_");
+                    let help = format!("group thousands with `_`: `{}`", clipped(&grouped));
+                    error.help(help).rewrite(Some(number), grouped)
                 } else {
-                    "group thousands with `_`, and write a fraction with `.`".into()
-                };
-                error(format!("a number cannot hold {name}: `{written}`")).help(help)
+                    error.help("group thousands with `_`, and write a fraction with `.`")
+                }
             }
         })
     }
@@ -234,6 +243,7 @@ impl<'a> Field<'a> {
             }
             _ => return self.must_be(&alternatives(names)),
         };
+        self.report.offer(span, Word::Value, names);
         match names.iter().find(|name| name.eq_ignore_ascii_case(written)) {
             Some(name) => Some((name, Fields::of_call(name, span, arguments, self.report))),
             None => {

@@ -12,6 +12,7 @@ use crate::syntax::number::{commas, counted, percent, size};
 
 /// Where the values that all workers share are written.
 pub(super) struct Places {
+    pub deployment: Span,
     pub context: Span,
     pub positions: Span,
     pub headroom: Option<Span>,
@@ -36,7 +37,7 @@ pub(super) fn judge(
     }
     let mut errors = Case { worker: &worker, ask, places, written }.errors();
     if let Some(last) = errors.iter_mut().max_by_key(|error| error.kind != Kind::BeyondPositions) {
-        last.fixes = fixes(sizer, common, ask);
+        (last.fixes, last.deployment) = (fixes(sizer, common, ask), Some(places.deployment));
     }
     errors.into_iter().for_each(|error| report.add(error));
     worker

@@ -5,11 +5,11 @@ use plimsoll_capacity::{Bytes, MAX_DEVICES, Tokens, pages_for, pages_in, tokens_
 use super::fields::Fields;
 use super::sizing::{Ask, Device, PoolSize};
 use super::value::Field;
-use crate::devices::{ARCHITECTURES, CATALOGUE, Card};
+use crate::devices::{ARCHITECTURES, CATALOGUE, Card, DRIVER_BYTES};
 use crate::diagnostic::{Diagnostic, Kind, Report};
 use crate::plan::{Processor, Role};
 use crate::source::Span;
-use crate::syntax::number::{Dimension, commas, literal};
+use crate::syntax::number::{Dimension, commas, literal, size};
 use crate::syntax::{Block, Form};
 
 const MAX_CHUNK: u64 = 1 << 16;
@@ -57,6 +57,9 @@ pub(super) fn worker(
         Diagnostic::new(Kind::Missing, fields.place("device"), title)
             .help("add `parallel = pipeline`")
     })?;
+    if let (Processor::Cuda { .. }, Some(Some(reserve))) = (device.processor, reserve) {
+        check_reserve(reserve, fields.place("reserve"), report);
+    }
     let ask = Ask {
         role,
         device,
@@ -69,6 +72,18 @@ pub(super) fn worker(
     };
     has_room
         .and(Some((ask, Written { device: fields.place("device"), pool: fields.place("kv_pool") })))
+}
+
+fn check_reserve(reserve: Bytes, written: Span, report: &Report) {
+    if reserve < DRIVER_BYTES {
+        let title = format!("a reserve of {} may be too small for the driver", size(reserve.0));
+        report.add(
+            Diagnostic::new(Kind::SmallReserve, written, title)
+                .note(format!("the driver takes about {} of each card", size(DRIVER_BYTES.0)))
+                .note("the plan could fit and the worker still run out of memory as it starts")
+                .help("leave `reserve` out, or write what the driver takes on your cards"),
+        );
+    }
 }
 
 /// A device, or a device times a count in either order.
@@ -124,9 +139,9 @@ fn pool(field: Field, page: Option<Tokens>) -> Option<PoolSize> {
         let (tokens, page) = (commas(tokens.0), page.0);
         let title =
             format!("a pool of {tokens} tokens is not a whole number of {page}-token pages");
-        let (below, above) = (literal(below), literal(above));
-        let help = format!("the nearest are `{below} tokens` and `{above} tokens`");
-        field.error(Kind::PartialPage, title).help(help)
+        let [below, above] = [below, above].map(|tokens| format!("{} tokens", literal(tokens)));
+        let help = format!("the nearest are `{below}` and `{above}`");
+        field.error(Kind::PartialPage, title).help(help).rewrite(None, below).rewrite(None, above)
     })?;
     Some(PoolSize::Tokens(tokens))
 }

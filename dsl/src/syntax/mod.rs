@@ -5,6 +5,7 @@ mod parse;
 mod scan;
 
 pub(crate) use parse::parse;
+pub(crate) use scan::closers;
 
 use crate::source::Span;
 

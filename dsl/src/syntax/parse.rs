@@ -34,7 +34,9 @@ impl Builder<'_> {
     fn items(&self, pairs: Pairs<Rule>) -> Option<Vec<Item>> {
         let pairs = pairs.filter(|pair| pair.as_rule() != Rule::EOI);
         let visited: Vec<_> = pairs.map(|pair| self.item(pair)).collect();
-        visited.into_iter().collect()
+        // Completion goes on around other lines that are unfinished.
+        let skips_junk = self.report.cursor.is_some();
+        visited.into_iter().filter(|item| item.is_some() || !skips_junk).collect()
     }
 
     fn item(&self, pair: Pair<Rule>) -> Option<Item> {

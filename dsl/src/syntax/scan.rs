@@ -9,8 +9,7 @@ const MAX_DEPTH: usize = 16;
 
 /// Returns the comments, or `None` if it reported an error.
 pub(super) fn scan(file: usize, text: &str, report: &Report) -> Option<Vec<Span>> {
-    let mut scanner =
-        Scanner { file, report, open: Vec::new(), comments: Vec::new(), failed: false };
+    let mut scanner = Scanner::new(file, report);
     let mut offset = 0;
     for line in text.split('\n') {
         if let Err(error) = scanner.line(line, offset) {
@@ -29,6 +28,19 @@ pub(super) fn scan(file: usize, text: &str, report: &Report) -> Option<Vec<Span>
     (!scanner.failed).then_some(scanner.comments)
 }
 
+/// The brackets that would close those which `text` leaves open.
+pub(crate) fn closers(text: &str) -> String {
+    let report = Report::default();
+    let mut scanner = Scanner::new(0, &report);
+    text.split('\n').for_each(|line| _ = scanner.line(line, 0));
+    let closer = |&(bracket, _): &(char, Span)| match bracket {
+        '{' => '}',
+        '(' => ')',
+        _ => ']',
+    };
+    scanner.open.iter().rev().map(closer).collect()
+}
+
 struct Scanner<'a> {
     file: usize,
     report: &'a Report,
@@ -37,7 +49,11 @@ struct Scanner<'a> {
     failed: bool,
 }
 
-impl Scanner<'_> {
+impl<'a> Scanner<'a> {
+    fn new(file: usize, report: &'a Report) -> Scanner<'a> {
+        Scanner { file, report, open: Vec::new(), comments: Vec::new(), failed: false }
+    }
+
     /// Reports a line's first fault. An error ends the whole scan.
     fn line(&mut self, line: &str, offset: usize) -> Result<(), Box<Diagnostic>> {
         let file = self.file;

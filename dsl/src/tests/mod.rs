@@ -1,6 +1,7 @@
 //! Text in, plans or errors out.
 
 mod config;
+mod editor;
 mod errors;
 mod format;
 mod import;

@@ -110,3 +110,52 @@ fn emit_prints_the_proof_and_the_kernels() {
     shell.refused(&format!("plimsoll emit cuda {spec} chat"), "runs on a CPU");
     assert!(shell.refused(&format!("plimsoll emit cuda {INCIDENT}"), "681,280").stdout.is_empty());
 }
+
+/// A file with Llama 3.1 8B on one worker.
+fn llama(shell: &Shell, worker: &str) {
+    let model = "use \"models/llama/model.plim\" deployment d { model = llama-3.1-8b";
+    shell.write("d.plim", &format!("plimsoll 1 {model} context = 8Ki tokens {worker} }}"));
+}
+
+#[test]
+fn plan_counts_the_sequences_of_a_length_and_bounds_their_speed() {
+    let shell = Shell::new();
+    let load = |worker: &str, length: u64| {
+        llama(&shell, &format!("worker {{ {worker} }}"));
+        let mut plan = json(&shell.ok(&format!("plimsoll plan d.plim --json --length {length}")));
+        plan["workers"][0]["load"].take()
+    };
+    // The layers and the head, in bf16, and 131,072 bytes for each cached token.
+    let (weights, cache) = (2.0 * (32.0 * 218_103_808.0 + 525_336_576.0), 783.0 * 131_072.0);
+    let rate = |batch: f64| batch * 3.35e12 / (weights + batch * cache);
+    let speeds = |load: &Value| {
+        ["one", "all"]
+            .map(|of| load["decode_upper_bound"][format!("{of}_tokens_per_second")].as_f64())
+    };
+    // 783 tokens take 49 pages of the 1,024.
+    let one_card = load("device = h100 kv_pool = 2 windows batch = 17", 783);
+    assert_eq!([&one_card["sequences_held"], &one_card["sequences_running"]], [20, 17]);
+    assert_eq!(speeds(&one_card), [rate(1.0), rate(17.0)].map(|rate| Some(rate.ceil())));
+    let two = load("device = h100 * 2 parallel = pipeline kv_pool = 2 windows batch = 4", 783);
+    assert_eq!(speeds(&two), [rate(1.0), 2.0 * rate(4.0)].map(|rate| Some(rate.ceil())));
+
+    let table = shell.ok("plimsoll plan d.plim");
+    assert!(table.contains("4 sequences of 4,096 tokens") && table.contains("a bound"), "{table}");
+    shell.refused("plimsoll plan d.plim --length 8193", "more than the context of 8192");
+    assert!(load("device = cpu(64 GiB) kv_pool = 1 window", 1)["decode_upper_bound"].is_null());
+}
+
+#[test]
+fn a_reserve_too_small_for_a_driver_is_a_warning() {
+    let shell = Shell::new();
+    for (settings, warned) in [
+        ("device = h100 reserve = 0 bytes", true),
+        ("device = h100 reserve = 1_023 MiB", true),
+        ("device = h100 reserve = 1 GiB", false),
+        ("device = cpu(64 GiB) reserve = 0 bytes", false),
+    ] {
+        llama(&shell, &format!("worker {{ {settings} kv_pool = auto }}"));
+        let found = json(&shell.ok("plimsoll check d.plim --json"));
+        assert_eq!(found["warnings"][0]["code"] == "small-reserve", warned, "{settings}");
+    }
+}
