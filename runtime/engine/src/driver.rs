@@ -199,6 +199,7 @@ impl Driver {
             Command::Cancel { group, index } => scheduler.cancel(group, index),
             Command::Pace { slowdown, keys_a_row } => scheduler.pace.set(slowdown, keys_a_row),
             Command::Flush(tenant) => scheduler.flush(tenant),
+            Command::Census(reply) => reply(scheduler.census()),
             Command::Displace(tenant) => scheduler.displace(tenant),
             Command::Write { sequence, piece, data, reply } => {
                 let moved = scheduler.write(backend, sequence, &piece, (*data).as_ref());

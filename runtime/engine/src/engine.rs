@@ -12,8 +12,8 @@ use crate::mailbox::{Command, Mailbox};
 use crate::scheduler::{Scheduler, batch_size};
 use crate::sequence::SequenceId;
 use crate::{
-    Admitted, Event, Export, Health, HoldId, Layer, Rejection, Request, Settings, Sink, Stats,
-    Tenant, Usage,
+    Admitted, Census, Event, Export, Health, HoldId, Layer, Rejection, Request, Settings, Sink,
+    Stats, Tenant, Usage,
 };
 
 /// How long dropping the last handle waits for the backend to be released.
@@ -165,6 +165,13 @@ impl Engine {
     #[doc(hidden)]
     pub fn usage(&self) -> Usage {
         self.0.mailbox.status().usage
+    }
+
+    /// Calls `reply` on the engine's thread, once it has taken in every earlier request. A halted
+    /// engine drops it instead.
+    #[doc(hidden)]
+    pub fn census(&self, reply: impl FnOnce(Census) + Send + 'static) {
+        self.0.mailbox.post(Command::Census(Box::new(reply)));
     }
 
     /// Admits every sequence of one request, or none. This never waits for a step.

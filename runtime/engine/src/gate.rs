@@ -104,6 +104,11 @@ impl Gate {
         self.lock().ids.get(name).copied()
     }
 
+    /// Every tenant that has ever sent one.
+    pub fn tenants(&self) -> Vec<(Arc<str>, TenantId)> {
+        self.lock().ids.iter().map(|(name, id)| (name.clone(), *id)).collect()
+    }
+
     /// The scheduler has dealt with one displacement.
     pub fn displaced(&self, tenant: TenantId) {
         self.lock().tenants[tenant].displaced -= 1;

@@ -34,7 +34,7 @@ pub use engine::{Engine, StartError, Submitted};
 pub use event::{Ended, Event, Failure, Finish, Sink, Token};
 pub use rejection::Rejection;
 pub use request::{Constraint, Request, Sampling, Tenant, TenantLimits};
-pub use status::{Health, Settings, Stats, Usage};
+pub use status::{Census, Health, Holding, Settings, Stats, Usage};
 pub use transfer::{Export, HoldId, Import, Layer, Piece, PieceError, Postponed};
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::gate::TenantId;
 use crate::sequence::SequenceId;
 use crate::transfer::{HoldId, ImportEnd, Piece, Reply, Source};
-use crate::{Admitted, Event, Failure, Health, PieceError, Sink, Stats, Usage};
+use crate::{Admitted, Census, Event, Failure, Health, PieceError, Sink, Stats, Usage};
 
 pub(crate) enum Command {
     Submit {
@@ -24,6 +24,7 @@ pub(crate) enum Command {
     },
     Displace(TenantId),
     Flush(TenantId),
+    Census(Box<dyn FnOnce(Census) + Send>),
     Pace {
         slowdown: f64,
         keys_a_row: f64,

@@ -1,5 +1,7 @@
 //! The engine's settings, health and statistics.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::TenantLimits;
@@ -94,4 +96,24 @@ pub struct Usage {
     pub tokens: u64,
     /// The part of the fullest pool that is in use, from 0 to 1.
     pub fullest: f64,
+}
+
+/// What each tenant has in the engine, between two steps.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Census {
+    /// Those that have anything, in no order.
+    pub tenants: HashMap<Arc<str>, Holding>,
+    /// Every page that has been freed has also been zeroed.
+    pub is_scrubbed: bool,
+}
+
+/// One tenant's part of the gauges in [`Stats`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Holding {
+    pub running: u64,
+    pub waiting: u64,
+    pub used_pages: u64,
+    pub cached_pages: u64,
 }

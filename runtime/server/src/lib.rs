@@ -3,12 +3,14 @@
 //! The macros give a [`deployment::Deployment`]. A [`commands::Command`] runs it, and
 //! [`deployment::Deployment::load`] starts an engine for embedding.
 
+mod accounts;
 mod api;
 pub mod commands;
 pub mod deployment;
 mod descriptors;
 pub mod grammars;
 mod http;
+mod journal;
 pub mod logging;
 mod metrics;
 mod model;

@@ -1,11 +1,12 @@
 //! One request's audit records, metrics and log line. It is given counts, never text.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use plimsoll_engine::{Ended, Finish};
 use plimsoll_tenancy::audit::{Ending, Entry, Receipt, Subject, Unwritable};
 
+use crate::accounts::Open;
 use crate::metrics::Metrics;
 use crate::state::{Caller, State};
 
@@ -43,6 +44,12 @@ pub struct Recorder {
     /// When each choice last gained a token.
     latest: Vec<Option<Instant>>,
     outcome: Option<Outcome>,
+    admitted: Instant,
+    started: Option<Instant>,
+    first_token: Option<Instant>,
+    cache_seconds: u64,
+    hold: Option<Duration>,
+    _open: Open,
 }
 
 impl Recorder {
@@ -57,7 +64,12 @@ impl Recorder {
             key_id: caller.key_id.to_string(),
             fingerprint: state.fingerprint.clone(),
             prompt_tokens,
+            model: Some(state.model_names[0].clone()),
+            role: state.split.role(),
+            client_request_id: caller.trace.client_request_id.clone(),
+            traceparent: caller.trace.traceparent.clone(),
         };
+        let (open, admitted) = (state.accounts.of(&caller.tenant.name).open(), Instant::now());
         let audit = match &state.guards.audit {
             Some(log) => Some(log.admit(subject()).await?),
             None => None,
@@ -71,6 +83,12 @@ impl Recorder {
             completion_tokens: 0,
             latest: Vec::new(),
             outcome: None,
+            admitted,
+            started: None,
+            first_token: None,
+            cache_seconds: state.cache_seconds(),
+            hold: None,
+            _open: open,
         })
     }
 
@@ -80,9 +98,20 @@ impl Recorder {
         self.completion_tokens = completion_tokens as u64;
     }
 
+    /// It is a gateway's prefill, whose pages will wait this long for a decode worker.
+    pub fn held(&mut self, time: Duration) {
+        self.hold = Some(time);
+    }
+
+    /// One of its sequences has left the queue.
+    pub fn started(&mut self) {
+        self.started.get_or_insert_with(Instant::now);
+    }
+
     /// Counts a generated token. It does no I/O, so the engine's thread may call it.
     pub fn token(&mut self, choice: usize) {
         let now = Instant::now();
+        self.first_token.get_or_insert(now);
         if self.latest.len() <= choice {
             self.latest.resize(choice + 1, None);
         }
@@ -114,16 +143,29 @@ impl Recorder {
     }
 
     fn end_entry(&mut self) -> Option<Receipt> {
-        let Self { cached_tokens, completion_tokens, .. } = *self;
-        let ending = Ending { cached_tokens, completion_tokens, outcome: self.outcome() };
-        self.audit.take().map(|entry| entry.end(&ending))
+        self.audit.take().map(|entry| entry.end(&self.ending()))
+    }
+
+    fn ending(&self) -> Ending {
+        let (arrived, now) = (self.caller.arrived, Instant::now());
+        let ms = |time: Duration| time.as_millis() as u64;
+        Ending {
+            cached_tokens: self.cached_tokens,
+            completion_tokens: self.completion_tokens,
+            outcome: self.outcome(),
+            queue_ms: Some(ms(self.started.unwrap_or(now) - self.admitted)),
+            first_token_ms: self.first_token.map(|at| ms(at - arrived)),
+            total_ms: Some(ms(now - arrived)),
+            cache_seconds: Some(self.cache_seconds),
+            hold_seconds: self.hold.map(|time| time.as_secs_f64().ceil() as u64),
+        }
     }
 }
 
 impl Drop for Recorder {
     fn drop(&mut self) {
         let Self { prompt_tokens, cached_tokens, completion_tokens, .. } = *self;
-        let outcome = self.outcome();
+        let Ending { outcome, queue_ms, first_token_ms, total_ms, .. } = self.ending();
         self.end_entry();
 
         let elapsed = self.caller.arrived.elapsed();
@@ -141,7 +183,11 @@ impl Drop for Recorder {
             prompt_tokens,
             cached_tokens,
             completion_tokens,
-            ms = elapsed.as_millis() as u64,
+            ms = total_ms,
+            queue_ms,
+            first_token_ms,
+            client_request_id = self.caller.trace.client_request_id,
+            traceparent = self.caller.trace.traceparent,
             "request ended"
         );
     }

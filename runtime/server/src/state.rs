@@ -6,17 +6,19 @@ use std::time::{Instant, SystemTime};
 
 use axum::http::HeaderValue;
 use plimsoll_capacity::Capacity;
-use plimsoll_engine::{Engine, Health, Tenant};
+use plimsoll_engine::{Census, Engine, Health, Tenant};
 use plimsoll_tenancy::Watched;
 use plimsoll_tenancy::audit::{AuditLog, Unwritable};
 use plimsoll_tenancy::keys::{Digest, Keys};
 use plimsoll_tenancy::sandbox::Enforced;
 use plimsoll_text::Text;
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
+use crate::accounts::Accounts;
 use crate::api::Live;
 use crate::deployment::Deployment;
 use crate::grammars::Grammars;
+use crate::http::Trace;
 use crate::metrics::Metrics;
 use crate::model::{Identity, Model};
 pub use crate::recorder::{Outcome, Recorder};
@@ -42,6 +44,7 @@ pub struct State {
     pub metrics: Arc<Metrics>,
     pub split: Split,
     pub live: Arc<Live>,
+    pub accounts: Accounts,
     /// Changes after each attempt to read the keys or other credentials again.
     pub reloads: watch::Sender<()>,
     draining: AtomicBool,
@@ -66,6 +69,7 @@ pub struct Caller {
     pub secret: Option<Digest>,
     /// Made here, so that no client can choose it.
     pub request_id: Arc<str>,
+    pub trace: Trace,
     pub arrived: Instant,
     /// Only at a decode worker.
     pub tickets: Option<Tickets>,
@@ -96,6 +100,7 @@ impl State {
             room,
             split: Split::default(),
             live: Arc::default(),
+            accounts: Accounts::default(),
             reloads: watch::Sender::new(()),
             draining: AtomicBool::new(false),
         }
@@ -104,6 +109,18 @@ impl State {
     /// Records that a request is about to go to the engine. After an error it must not.
     pub async fn record(&self, caller: &Caller, prompt: usize) -> Result<Recorder, Unwritable> {
         Recorder::admit(self, caller, prompt as u64).await
+    }
+
+    /// How long an unused prefix stays cached.
+    pub fn cache_seconds(&self) -> u64 {
+        self.deployment.prefix_cache.unwrap_or(0)
+    }
+
+    /// What each tenant has in the engine after its current step; `None` once it has halted.
+    pub async fn census(&self) -> Option<Census> {
+        let (reply, census) = oneshot::channel();
+        self.engine.census(|census| _ = reply.send(census));
+        census.await.ok()
     }
 
     /// Waits until the caller's key is gone, or is another tenant's.
@@ -128,20 +145,29 @@ impl State {
     /// Why it cannot serve, as a word for programs and a reason for people. Load is never a reason.
     pub fn obstacle(&self) -> Option<(&'static str, String)> {
         let health = self.engine.health();
-        let status = match health {
-            Health::Quarantined(_) => "quarantined",
-            Health::Fault(_) => "device_fault",
-            Health::Stalled => "stalled",
-            _ if self.is_draining() => return Some(("draining", "the server is stopping".into())),
-            Health::Stopped => "stopped",
+        match health {
+            Health::Ready | Health::Stopped if self.is_draining() => {
+                Some(("draining", "the server is stopping".into()))
+            }
             Health::Ready if self.grammars.is_lost() => {
-                return Some(("grammars", "the process that compiles grammars was killed".into()));
+                Some(("grammars", "the process that compiles grammars was killed".into()))
             }
             Health::Ready => {
                 let is_refusing = self.guards.audit.as_ref().is_some_and(|log| log.is_refusing());
-                return is_refusing.then(|| ("audit_log", Unwritable.to_string()));
+                is_refusing.then(|| ("audit_log", Unwritable.to_string()))
             }
-        };
-        Some((status, health.to_string()))
+            _ => Some((status_of(&health), health.to_string())),
+        }
+    }
+}
+
+/// The engine's health, as a word for programs.
+pub fn status_of(health: &Health) -> &'static str {
+    match health {
+        Health::Ready => "ready",
+        Health::Stalled => "stalled",
+        Health::Fault(_) => "device_fault",
+        Health::Quarantined(_) => "quarantined",
+        Health::Stopped => "stopped",
     }
 }

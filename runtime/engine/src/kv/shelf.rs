@@ -63,6 +63,10 @@ impl Shelf {
         self.held[tenant] - self.cache.idle_of(tenant)
     }
 
+    pub fn cached_by(&self, tenant: TenantId) -> usize {
+        self.cache.idle_of(tenant)
+    }
+
     pub fn cached(&self) -> usize {
         self.cache.idle()
     }

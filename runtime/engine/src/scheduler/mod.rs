@@ -8,6 +8,7 @@
 //! constraints make of a token.
 
 mod batch;
+mod census;
 mod drafts;
 mod handoff;
 mod line;
@@ -344,17 +345,5 @@ impl Scheduler {
     pub fn audit(&self) -> Result<(), String> {
         let running = self.running.iter().map(|sequence| &sequence.tables);
         self.kv.audit(running.chain(self.holds.values().map(Hold::tables)))
-    }
-
-    /// Brings the gauges in [`Scheduler::stats`] up to date.
-    pub fn measure(&mut self) {
-        let tenants = self.order.iter().map(|&tenant| &self.tenants[tenant]);
-        self.stats.running = tenants.clone().map(|tenant| tenant.running as u64).sum();
-        self.stats.waiting = tenants.map(|tenant| tenant.waiting.len() as u64).sum();
-        self.stats.waiting += self.postponed.len() as u64;
-        self.stats.used_pages = self.kv.total(Shelf::used);
-        self.stats.cached_pages = self.kv.total(Shelf::cached);
-        self.stats.held = self.holds.len() as u64;
-        self.stats.canaries = self.outbox.canary.runs;
     }
 }

@@ -23,6 +23,7 @@ use crate::deployment::{Deployment, Workers};
 use crate::descriptors::Shares;
 use crate::grammars::{self, Grammars, Nursery};
 use crate::http::{self, Limits, Listener};
+use crate::journal::{self, Journal};
 use crate::logging;
 use crate::model::{LoadOptions, cores};
 use crate::room::Room;
@@ -63,9 +64,12 @@ pub struct Args {
     /// Its PEM private key
     #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "Isolation")]
     tls_key: Option<PathBuf>,
-    /// Append two JSON records for each request; `-` is standard output
+    /// Append JSON records of each request, and of the process; `-` is standard output
     #[arg(long, value_name = "FILE", help_heading = "Isolation")]
     audit_log: Option<PathBuf>,
+    /// This worker's name in the audit log, which no other may have at the same time [default: HOST:PORT]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new(), help_heading = "Isolation")]
+    worker_name: Option<String>,
     /// What to do with requests while the audit log cannot be written
     #[arg(long, value_name = "ACTION", default_value = "refuse", value_parser = on_error(), help_heading = "Isolation")]
     audit_on_error: OnError,
@@ -132,11 +136,12 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     // Whatever can be wrong with a file or an address shows before the wait for the weights.
     let (keys, tls, audit) = (args.keys()?, args.tls()?, args.audit()?);
     let mut followed = Followed::new();
-    followed.extend(keys.clone().map(|keys| ("keys", keys as _)));
+    followed.extend(keys.clone().map(|keys| (upkeep::KEYS, keys as _)));
     followed.extend(tls.clone().map(|tls| ("tls", tls as _)));
     let split = args.split.prepare(options.role)?;
     followed.extend(split.as_ref().map(|split| ("handoff", split.credentials.clone() as _)));
     let listener = Listener::bind(args.listen, tls)?;
+    let author = journal::author(args.worker_name.clone(), listener.port()?)?;
     let sandbox = Sandbox {
         read: followed.iter().flat_map(|(_, files)| files.paths()).cloned().collect(),
         append: audit.iter().filter_map(|log| log.path()).map(PathBuf::from).collect(),
@@ -176,8 +181,8 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     let sandbox = args.enter(&sandbox, prepared)?;
     logging::hide_panic_messages();
 
-    let audit = audit.map(|opened| AuditLog::start(opened, args.audit_on_error).map(Arc::new));
-    let audit = audit.transpose()?;
+    let audit = audit.map(|opened| AuditLog::start(opened, args.audit_on_error, author));
+    let audit = audit.transpose()?.map(Arc::new);
     let guards = Guards { keys, audit: audit.clone(), sandbox, origins: args.cors_origin.clone() };
     let mut state =
         State::new(deployment, model, identity, args.names(deployment), guards, room, grammars);
@@ -196,16 +201,20 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
         .thread_name("plimsoll-http")
         .enable_all()
         .build()?;
+    let inside = runtime.enter();
+    if let Some(split) = split {
+        state.split = split.start(&state, shares.handoff)?;
+    }
+    let state = Arc::new(state);
+    let journal = Journal::start(state.clone());
+    drop(inside);
     let outcome = runtime.block_on(async {
-        if let Some(split) = split {
-            state.split = split.start(&state, shares.handoff)?;
-        }
-        let state = Arc::new(state);
-        upkeep::start(state.clone(), followed)?;
+        upkeep::start(&state, &journal, followed)?;
         listener.serve(state, args.limits(shares)).await
     });
     // This drops what is left of any request, which writes its last record.
     runtime.shutdown_timeout(Duration::from_secs(1));
+    journal.stop();
     audit.inspect(|log| log.close());
     outcome.inspect(|()| tracing::info!("stopped"))
 }

@@ -29,7 +29,7 @@ pub fn origin(text: &str) -> Result<HeaderValue, &'static str> {
 /// Keys travel in headers, so cookies are never allowed.
 pub(super) fn layer(origins: &[HeaderValue]) -> CorsLayer {
     let is_open = origins.iter().any(|origin| origin == ANY);
-    let ids = ["x-request-id", "request-id"].map(HeaderName::from_static);
+    let ids = ["x-request-id", "request-id", "x-client-request-id"].map(HeaderName::from_static);
     CorsLayer::new()
         .allow_origin(if is_open {
             AllowOrigin::any()

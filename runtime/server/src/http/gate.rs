@@ -14,11 +14,11 @@ use super::body::{Counted, InFlight};
 use super::connection::Surplus;
 use super::open;
 use super::seats::{Occupied, Seat};
+use super::trace::{CLIENT_REQUEST_ID, REQUEST_ID, Trace};
 use crate::api::{ANTHROPIC_VERSION, Errors};
 use crate::room::{Refusal, Shortage};
 use crate::state::{Caller, State};
 
-const REQUEST_ID: &str = "x-request-id";
 const API_KEY: &str = "x-api-key";
 
 pub(super) async fn pass(
@@ -43,7 +43,7 @@ pub(super) async fn pass(
         return StatusCode::INTERNAL_SERVER_ERROR.into_response();
     }
     let request_id: Arc<str> = format!("{:032x}", u128::from_ne_bytes(random)).into();
-    let client_request_id = client_request_id(request.headers()).filter(|id| !is_key(&state, id));
+    let trace = Trace::of(request.headers(), |text| is_key(&state, text));
     // Counted before the look at draining, so that a drain either waits for it or refuses it.
     let in_flight = Counted::new(&state.metrics.in_flight);
 
@@ -56,8 +56,8 @@ pub(super) async fn pass(
     let response = match seated {
         Ok((seat, (Key { tenant, id: key_id }, secret))) => {
             occupied = Some(seat);
-            let request_id = request_id.clone();
-            let caller = Caller { tenant, key_id, secret, request_id, arrived, tickets };
+            let (request_id, trace) = (request_id.clone(), trace.clone());
+            let caller = Caller { tenant, key_id, secret, request_id, trace, arrived, tickets };
             request.extensions_mut().insert(caller);
             next.run(request).await
         }
@@ -68,13 +68,25 @@ pub(super) async fn pass(
     let status = response.status().as_u16();
     state.metrics.responses.get_or_create(&[("status", status)]).inc();
     let (request_id, tenant) = (&*request_id, tenant.as_deref());
+    let Trace { client_request_id, traceparent } = trace;
     if status >= 400 || client_request_id.is_some() {
-        tracing::info!(request_id, client_request_id, tenant, route, status, "responded");
+        tracing::info!(
+            request_id,
+            client_request_id,
+            traceparent,
+            tenant,
+            route,
+            status,
+            "responded"
+        );
     } else {
         tracing::debug!(request_id, tenant, route, status, "responded");
     }
     for name in [REQUEST_ID].into_iter().chain(is_anthropics.then_some("request-id")) {
         response.headers_mut().insert(name, request_id.parse().expect("hex is a header value"));
+    }
+    if let Some(Ok(id)) = client_request_id.map(|id| id.parse()) {
+        response.headers_mut().insert(CLIENT_REQUEST_ID, id);
     }
     response.extensions_mut().insert(InFlight { _held: Arc::new((in_flight, occupied)) });
     response
@@ -94,7 +106,6 @@ fn authenticate(state: &State, headers: &HeaderMap) -> Result<(Key, Option<Diges
     Ok((key, Some(secret)))
 }
 
-/// A key of hex digits passes for an id, if a client puts it in the wrong header.
 fn is_key(state: &State, text: &str) -> bool {
     let keys = state.guards.keys.as_ref();
     keys.is_some_and(|keys| keys.current().find(&Digest::of(text.as_bytes())).is_some())
@@ -127,13 +138,6 @@ fn seat(state: &State, request: &Request, tenant: &Tenant) -> Result<Occupied, R
     }
 }
 
-/// The client's own id, if it looks like a UUID or a trace id. Anything else may be any text.
-fn client_request_id(headers: &HeaderMap) -> Option<String> {
-    let id = headers.get(REQUEST_ID)?.to_str().ok()?;
-    let is_hex = id.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
-    (is_hex && (16..=64).contains(&id.len())).then(|| id.to_owned())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -160,12 +164,5 @@ mod tests {
         );
         both.extend(headers("authorization", &["Bearer j"]));
         assert_eq!(secret(&both), Some(&b"j"[..]));
-    }
-
-    #[test]
-    fn only_a_client_id_that_cannot_be_text_is_logged() {
-        let logged = |id| client_request_id(&headers(REQUEST_ID, &[id])).is_some();
-        assert!(logged("0d9c2c1e-5a2b-4c57-9d53-1f6f3c1b7a10"));
-        assert!(!logged("my-password-is-swordfish") && !logged("cafe"));
     }
 }

@@ -57,6 +57,10 @@ impl Listener {
         Ok(Self { socket, tls })
     }
 
+    pub fn port(&self) -> Result<u16> {
+        Ok(self.socket.local_addr()?.port())
+    }
+
     /// Serves until SIGTERM or SIGINT, and until running requests' replies have left. A second
     /// signal, or the drain's time limit, ends them with an error.
     pub async fn serve(self, state: Arc<State>, limits: Limits) -> Result<()> {

@@ -8,6 +8,7 @@ mod listener;
 mod open;
 mod progress;
 mod seats;
+mod trace;
 
 use std::sync::Arc;
 
@@ -19,6 +20,7 @@ use axum::response::Response;
 
 pub use cors::origin;
 pub use listener::{Limits, Listener};
+pub use trace::Trace;
 
 use crate::api;
 use crate::state::State;

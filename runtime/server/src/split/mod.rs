@@ -38,7 +38,7 @@ enum End {
 pub enum Split {
     #[default]
     Whole,
-    Prefill(Arc<Prefill>),
+    Prefill(Arc<Prefill>, Duration),
     Decode(Arc<Decode>),
 }
 
@@ -63,7 +63,7 @@ impl Prepared {
                 let prefill = Prefill::new(worker, address, lifetime);
                 tracing::info!(%address, "serving hand-offs on {}", listener.local_addr()?);
                 tokio::spawn(prefill.clone().serve(tokio::net::TcpListener::from_std(listener)?));
-                Ok(Split::Prefill(prefill))
+                Ok(Split::Prefill(prefill, lifetime))
             }
             End::Decode { port, max_recompute } => {
                 let counts = state.metrics.handoffs.clone();
@@ -78,6 +78,19 @@ impl Prepared {
 }
 
 impl Split {
+    pub fn role(&self) -> Option<&'static str> {
+        match self {
+            Split::Whole => None,
+            Split::Prefill(..) => Some("prefill"),
+            Split::Decode(_) => Some("decode"),
+        }
+    }
+
+    /// How long an offer's pages wait for a decode worker.
+    pub fn hold_time(&self) -> Option<Duration> {
+        if let Split::Prefill(_, lifetime) = self { Some(*lifetime) } else { None }
+    }
+
     /// At a decode worker, begins to look for this tenant's tickets in the request's body.
     pub fn watch(
         &self,
@@ -105,7 +118,7 @@ impl Split {
     ) -> Result<(Admitted, Option<Offer>), Rejection> {
         match self {
             // This is how a gateway asks for a prefill. Any other request is simply answered.
-            Split::Prefill(prefill)
+            Split::Prefill(prefill, _)
                 if takes_tickets && requests.iter().all(|r| r.max_tokens == 1) =>
             {
                 let mut admitted = engine.admit(tenant, requests)?;

@@ -23,7 +23,7 @@ use tokio::time::timeout;
 use crate::FileError;
 pub use destination::Opened;
 use queue::{Queue, Waiter};
-pub use record::{Ending, Subject};
+pub use record::{Author, Ending, Note, Serving, Subject};
 use record::{Event, line, now};
 use writer::Writer;
 
@@ -66,9 +66,9 @@ impl AuditLog {
     }
 
     /// Starts the threads that write and sync, which run until [`AuditLog::close`].
-    pub fn start(opened: Opened, on_error: OnError) -> io::Result<Self> {
+    pub fn start(opened: Opened, on_error: OnError, author: Author) -> io::Result<Self> {
         let queue = Arc::<Queue>::default();
-        let (writer, to_sync) = (Writer::new(opened, queue.clone()), queue.clone());
+        let (writer, to_sync) = (Writer::new(opened, queue.clone(), author), queue.clone());
         let named = || thread::Builder::new().name("plimsoll-audit".into());
         named().spawn(move || writer.run())?;
         named().spawn(move || writer::keep_synced(&to_sync))?;
@@ -91,6 +91,11 @@ impl AuditLog {
             self.queue.state().gap.refused += 1;
             Unwritable
         })
+    }
+
+    /// Records something of the process itself. Nobody waits for it.
+    pub fn note(&self, note: &Note) {
+        self.queue.push(line(&now(), note), Waiter::Nobody);
     }
 
     /// Whether records are not reaching the destination.
@@ -138,7 +143,7 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        let ending = Ending { cached_tokens: 0, completion_tokens: 0, outcome: "cancelled" };
+        let ending = Ending { outcome: "cancelled", ..Ending::default() };
         self.record(&ending, Waiter::Nobody);
     }
 }

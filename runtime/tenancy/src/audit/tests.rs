@@ -8,14 +8,21 @@ use serde_json::{Value, json};
 
 use super::destination::{Destination, open_file};
 use super::queue::MAX_BACKLOG;
+use super::record::signed;
 use super::*;
 use crate::lines::{Lines, Output};
 
-const ENDING: Ending = Ending { cached_tokens: 16, completion_tokens: 1, outcome: "stop" };
+fn ending() -> Ending {
+    Ending { cached_tokens: 16, completion_tokens: 1, outcome: "stop", ..Ending::default() }
+}
+
+fn author() -> Author {
+    Author { worker: "w".into(), run: "r".into() }
+}
 
 fn subject(id: &str) -> Subject {
     let [id, tenant, key_id, fingerprint] = [id, "a\"\nb", "k", "f"].map(String::from);
-    Subject { id, tenant, key_id, fingerprint, prompt_tokens: 17 }
+    Subject { id, tenant, key_id, fingerprint, prompt_tokens: 17, ..Subject::default() }
 }
 
 /// A disk that fills up.
@@ -60,7 +67,7 @@ impl Destination for mpsc::SyncSender<Vec<u8>> {
 /// A log whose writer moves only when the test says so.
 fn manual<D: Destination>(destination: D, on_error: OnError) -> (AuditLog, Writer<D>) {
     let queue = Arc::<Queue>::default();
-    (AuditLog { queue: queue.clone(), on_error }, Writer::new(destination, queue))
+    (AuditLog { queue: queue.clone(), on_error }, Writer::new(destination, queue, author()))
 }
 
 fn disk(room: usize) -> Lines<Disk> {
@@ -91,12 +98,12 @@ fn summary(bytes: &[u8]) -> Vec<String> {
 
 #[tokio::test]
 async fn a_disk_that_fills_at_any_byte_keeps_whole_records_and_loses_no_ending() {
-    let first = line(&now(), &Event::Admit(&subject("1"))).len();
+    let first = signed(&line(&now(), &Event::Admit(&subject("1"))), &author(), 1).len();
     for room in first..2 * first {
         let (log, mut writer) = manual(disk(room), OnError::Refuse);
         let entry = admit(&log, &mut writer, "1").await.unwrap();
         assert!(admit(&log, &mut writer, "2").await.is_none());
-        entry.end(&ENDING).written().await;
+        entry.end(&ending()).written().await;
         writer.turn();
         assert!(log.is_refusing());
         assert_eq!(summary(&writer.destination.out.bytes), ["admit 1"]);
@@ -106,6 +113,9 @@ async fn a_disk_that_fills_at_any_byte_keeps_whole_records_and_loses_no_ending()
         let _entry = admit(&log, &mut writer, "3").await.unwrap();
         let expected = ["admit 1", "end 1", "gap 1 0 0", "admit 3"];
         assert_eq!(summary(&writer.destination.out.bytes), expected);
+        let numbers =
+            records(&writer.destination.out.bytes).into_iter().map(|it| it["seq"].clone());
+        assert!(numbers.eq(1..=4));
     }
 }
 
@@ -158,7 +168,8 @@ fn the_first_releases_records_are_written_byte_for_byte() {
         let [id, tenant, key_id, fingerprint] =
             ["id", "tenant", "key_id", "fingerprint"].map(|name| word(name).into());
         let prompt_tokens = count("prompt_tokens");
-        let subject = &Subject { id, tenant, key_id, fingerprint, prompt_tokens };
+        let subject =
+            &Subject { id, tenant, key_id, fingerprint, prompt_tokens, ..Subject::default() };
         let event = match word("event") {
             "admit" => Event::Admit(subject),
             _ => Event::End {
@@ -168,6 +179,7 @@ fn the_first_releases_records_are_written_byte_for_byte() {
                     cached_tokens: count("cached_tokens"),
                     completion_tokens: count("completion_tokens"),
                     outcome: word("outcome"),
+                    ..Ending::default()
                 },
             },
         };
@@ -184,13 +196,13 @@ async fn records_follow_those_of_an_earlier_release_a_torn_line_and_a_rotation()
     let (log, mut writer) = manual(AuditLog::open(&path).unwrap(), OnError::Refuse);
     let entry = admit(&log, &mut writer, "1").await.unwrap();
     fs::rename(&path, &rotated).unwrap();
-    entry.end(&ENDING);
+    entry.end(&ending());
     writer.turn();
 
     let (old, new) = (fs::read(rotated).unwrap(), fs::read(path).unwrap());
     let admitted = &records(&new)[0]["admitted"];
     let expected = json!({"v": 1, "time": admitted, "event": "admit", "id": "1", "tenant": "a\"\nb",
-        "key_id": "k", "fingerprint": "f", "prompt_tokens": 17});
+        "key_id": "k", "fingerprint": "f", "prompt_tokens": 17, "worker": "w", "run": "r", "seq": 1});
     assert_eq!(records(old.strip_prefix(released).unwrap()), [expected]);
     assert_eq!(summary(&new), ["end 1"]);
 }

@@ -7,7 +7,7 @@ use std::{io, thread};
 use super::Entry;
 use super::destination::Destination;
 use super::queue::{Queue, Record, Waiter, unawaited};
-use super::record::{Event, Gap, line, now};
+use super::record::{Author, Event, Gap, line, now, signed};
 
 /// How often an idle log looks at its file, and a failing one tries again.
 const LOOK_INTERVAL: Duration = Duration::from_millis(200);
@@ -16,11 +16,13 @@ const SYNC_INTERVAL: Duration = Duration::from_millis(500);
 pub(super) struct Writer<D> {
     pub destination: D,
     queue: Arc<Queue>,
+    author: Author,
+    written: u64,
 }
 
 impl<D: Destination> Writer<D> {
-    pub fn new(destination: D, queue: Arc<Queue>) -> Self {
-        Self { destination, queue }
+    pub fn new(destination: D, queue: Arc<Queue>, author: Author) -> Self {
+        Self { destination, queue, author, written: 0 }
     }
 
     pub fn run(mut self) {
@@ -119,7 +121,8 @@ impl<D: Destination> Writer<D> {
     }
 
     fn write(&mut self, line: &[u8]) -> io::Result<()> {
-        self.destination.write(line)?;
+        self.destination.write(&signed(line, &self.author, self.written + 1))?;
+        self.written += 1;
         self.queue.state().unsynced = self.destination.file();
         Ok(())
     }

@@ -2,6 +2,7 @@
 //!
 //! Any word of a wrong line may be a secret, so no error or warning quotes one.
 
+mod changes;
 mod doubt;
 mod line;
 #[cfg(test)]
@@ -16,11 +17,13 @@ use ring::digest::{SHA256, digest};
 use secrecy::SecretString;
 use subtle::ConstantTimeEq;
 
+pub use changes::Changes;
 use doubt::Suspects;
 pub use doubt::Warning;
 use line::{Line, lines};
 
 /// The keys in force. Only their digests are kept.
+#[derive(Default)]
 pub struct Keys {
     by_digest: HashMap<Digest, Key>,
     warnings: Vec<Warning>,

@@ -92,7 +92,7 @@ fn revoking_a_key_cancels_its_waiting_requests_and_no_others() {
     let whole = request("old", json!({"prompt": "a"}));
     let arriving = raw(&server, &whole[..whole.len() - 1]);
     eventually("all had arrived", || metric(&server, "plimsoll_http_in_flight", "") == 5.0);
-    eventually("three waited", || fs::read_to_string(&audit).unwrap().lines().count() == 4);
+    eventually("three waited", || request_records(&audit).len() == 4);
 
     dir.replace("keys", "ann new running=1\n");
     for reply in [plain, streamed, arriving].map(rest) {

@@ -7,7 +7,7 @@ use std::thread;
 
 use serde_json::Value;
 
-use crate::harness::{Fixture, Server};
+use crate::harness::{Fixture, Server, noise};
 use crate::operator::*;
 
 /// A server whose process has this hard limit.
@@ -19,6 +19,11 @@ pub fn limited(resource: u32, most: u64, arguments: &[&str]) -> Server {
 
 fn count(records: &[Value], event: &str) -> usize {
     records.iter().filter(|record| record["event"] == event).count()
+}
+
+/// A request whose tenant is not cleared afterwards, so that the records can be counted.
+fn leave_a_page(server: &Server) {
+    server.client.answer(&noise(1, 17), 1);
 }
 
 /// Stops the server, and gives the number of records that its log says were lost.
@@ -80,14 +85,15 @@ fn records_that_a_stuck_or_limited_audit_log_never_takes_are_counted_at_the_stop
             }
             _ => limited(libc::RLIMIT_FSIZE as _, 1_783, &flags),
         };
-        (0..requests).for_each(|_| assert_eq!(status(&server, "any"), 200));
+        (0..requests).for_each(|_| leave_a_page(&server));
         let lost = stop(&mut server);
         let written = match server.child.stdout.take() {
             Some(pipe) => std::io::read_to_string(pipe),
             None => fs::read_to_string(path),
         };
         assert!(lost > 0, "{path} took every record");
-        assert_eq!(json_lines(&written.unwrap()).len() + lost, 2 * requests, "{path}");
+        // With a start, a canary and a stop.
+        assert_eq!(json_lines(&written.unwrap()).len() + lost, 2 * requests + 3, "{path}");
     }
 }
 
@@ -109,7 +115,7 @@ fn a_new_folder_mends_the_audit_log_or_fails_live_where_the_sandbox_forbids_it()
         let dir = Folder::new();
         let audit = dir.path("log/audit");
         let server = Fixture::cpu("llama").serve(&[&["--audit-log", &audit], flags].concat());
-        assert_eq!(status(&server, "any"), 200);
+        leave_a_page(&server);
         fs::rename(dir.path("log"), dir.path("away")).unwrap();
         fs::remove_dir_all(dir.path("away")).unwrap();
         assert_eq!((status(&server, "any"), server.client.get("/live").0), (503, 200));
@@ -120,7 +126,7 @@ fn a_new_folder_mends_the_audit_log_or_fails_live_where_the_sandbox_forbids_it()
         } else {
             eventually("it recovered", || server.client.get("/health").0 == 200);
             let gap = &json_lines(&fs::read_to_string(audit).unwrap())[0];
-            assert!(gap["refused"] == 1 && gap["removed"] == 2, "{gap}");
+            assert!(gap["refused"] == 1 && gap["removed"] == 4, "{gap}");
         }
     }
 }

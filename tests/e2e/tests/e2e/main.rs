@@ -13,6 +13,7 @@ mod gpu_machine_code;
 mod grammars;
 mod harness;
 mod invariance;
+mod journal;
 mod keys;
 mod logs;
 mod operations;

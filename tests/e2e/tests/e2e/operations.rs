@@ -161,7 +161,7 @@ fn after_the_drain_timeout_a_stream_ends_with_an_error_and_its_audit_record() {
     signal(&server, libc::SIGTERM);
     assert!(rest(stream).contains("the engine has stopped"));
     exits_cleanly(&mut server);
-    let records = json_lines(&std::fs::read_to_string(dir.path("audit")).unwrap());
+    let records = request_records(&dir.path("audit"));
     assert_eq!(records[1]["outcome"], "failed");
 }
 

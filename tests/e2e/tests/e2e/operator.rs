@@ -158,3 +158,10 @@ pub fn body_after(head: &str, stream: &mut TcpStream) -> Value {
     stream.read_exact(&mut body).unwrap();
     serde_json::from_slice(&body).unwrap()
 }
+
+/// The `admit` and `end` records of an audit log.
+pub fn request_records(path: &str) -> Vec<Value> {
+    let mut records = json_lines(&fs::read_to_string(path).unwrap());
+    records.retain(|record| record["id"].is_string());
+    records
+}

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use crate::harness::{Fixture, tests_path};
-use crate::operator::{Folder, eventually, json_lines, status};
+use crate::operator::{Folder, eventually, request_records, status};
 
 fn released(name: &str) -> String {
     fs::read_to_string(tests_path("released/a8805ac").join(name)).unwrap()
@@ -44,8 +44,8 @@ fn a_server_takes_the_keys_adds_to_the_audit_log_and_has_every_metric() {
     server.client.with_key("short").answer(&[20], 2);
 
     let added = || fs::read_to_string(&audit).unwrap().strip_prefix(&before).unwrap().to_owned();
-    eventually("three requests were audited", || added().matches('\n').count() == 6);
-    let records = json_lines(&(before.clone() + &added()));
+    eventually("three requests were audited", || added().matches("outcome").count() == 3);
+    let records = request_records(&audit);
     for record in &records[before.lines().count()..] {
         let old = records.iter().find(|old| old["event"] == record["event"]).unwrap();
         let has_every_field = old.as_object().unwrap().keys().all(|key| !record[key].is_null());

@@ -95,8 +95,7 @@ fn in_a_crowd_every_answer_equals_its_solo_run_and_every_page_returns() {
     eventually("every request had its two records", || {
         let records = fs::read_to_string(&audit).unwrap();
         let count = |event| records.matches(&format!(r#""event":"{event}""#)).count();
-        count("end") >= answers.len()
-            && [count("admit"), count("end")] == [records.lines().count() / 2; 2]
+        count("end") >= answers.len() && count("admit") == count("end") && count("gap") == 0
     });
 
     let solo = fixture.serve(&[]);

@@ -186,15 +186,15 @@ fn the_audit_log_says_who_was_served_and_follows_a_rotation_in_the_sandbox() {
     assert_eq!(server.client.with_key("bo-secret").post("/v1/completions", &over).0, 400);
 
     let version: Value = serde_json::from_str(&server.client.get("/version").1).unwrap();
-    let records = json_lines(&fs::read_to_string(&audit).unwrap());
+    let records = request_records(&audit);
     let expected = json!({
         "v": 1, "time": records[1]["time"], "event": "end", "id": id, "tenant": "ann",
         "key_id": "laptop", "fingerprint": version["fingerprint"], "prompt_tokens": 40,
         "admitted": records[0]["time"], "cached_tokens": 32, "completion_tokens": 5, "outcome": "length",
     });
-    assert_eq!(records[1], expected);
+    expected.as_object().unwrap().iter().for_each(|(name, it)| assert_eq!(&records[1][name], it));
     assert_eq!(json!([records[3]["tenant"], records[3]["outcome"]]), json!(["bo", "rejected"]));
-    assert_eq!(json_lines(&fs::read_to_string(dir.path("log/audit.1")).unwrap()).len(), 2);
+    assert_eq!(request_records(&dir.path("log/audit.1")).len(), 2);
 }
 
 #[test]
@@ -208,7 +208,7 @@ fn the_audit_log_counts_the_tokens_that_the_client_is_told_of_after_a_stop_strin
     body["n"] = json!(8);
     for _ in 0..8 {
         let (_, reply) = server.client.post("/v1/completions", &body);
-        let record = json_lines(&fs::read_to_string(&audit).unwrap()).pop().unwrap();
+        let record = request_records(&audit).pop().unwrap();
         assert_eq!(record["outcome"], "stop");
         assert_eq!(record["completion_tokens"], reply["usage"]["completion_tokens"]);
     }

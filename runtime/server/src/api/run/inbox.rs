@@ -71,7 +71,8 @@ impl Shared {
         match &event {
             Event::Token(_) => recorder.token(index),
             Event::Ended(ended) => recorder.ended(ended),
-            Event::Started | Event::Scored(_) => {}
+            Event::Started => recorder.started(),
+            Event::Scored(_) => {}
         }
         // Refused events are still kept, so that a reply never has a gap. Few follow a refusal.
         mail.events.push_back((index, event));
@@ -116,6 +117,11 @@ impl Inbox {
 
     pub fn sink(&self) -> impl Sink + 'static {
         Slot(self.shared.clone())
+    }
+
+    /// Adds to the request's record, unless it is over.
+    pub fn record(&self, note: impl FnOnce(&mut Recorder)) {
+        self.shared.mail().recorder.as_mut().map(note);
     }
 
     /// Why the engine turned the request away after all, if it did.

@@ -91,6 +91,9 @@ pub(super) async fn start(
         inbox.recorded().await;
     }
     let (submitted, offer) = submitted?;
+    if let Some(time) = state.split.hold_time().filter(|_| offer.is_some()) {
+        inbox.record(|recorder| recorder.held(time));
+    }
 
     let tokenizer = &state.text.tokenizer;
     let choices: Vec<_> = job

@@ -69,7 +69,7 @@ impl<'a> Vandal<'a> {
                 deleted += u64::from(was_deleted);
                 match record["id"].as_str() {
                     Some(id) => requests.entry(id.to_owned()).or_default().push(record),
-                    None => counted += record["removed"].as_u64().unwrap(),
+                    None => counted += record["removed"].as_u64().unwrap_or(0),
                 }
             }
         }
