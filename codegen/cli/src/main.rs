@@ -73,6 +73,8 @@ enum Emit {
     Cuda(Choice),
     /// Kubernetes manifests for the workers and their gateway
     K8s(k8s::Options),
+    /// Prometheus's alerting rules for any deployment
+    Alerts(k8s::alerts::Options),
 }
 
 /// One deployment of a spec.
@@ -96,6 +98,7 @@ fn main() -> ExitCode {
         Command::Emit(Emit::Rust(deployment)) => spec::emit_rust(&deployment),
         Command::Emit(Emit::Cuda(deployment)) => spec::emit_cuda(&deployment),
         Command::Emit(Emit::K8s(options)) => k8s::run(&options),
+        Command::Emit(Emit::Alerts(options)) => k8s::alerts::run(&options),
     };
     outcome.inspect_err(complain).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

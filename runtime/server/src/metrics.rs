@@ -197,6 +197,8 @@ fn snapshot(state: &State) -> Registry {
     let quarantined = matches!(state.engine.health(), Health::Quarantined(_));
     let audit_failing = state.guards.audit.as_ref().is_some_and(|log| log.is_failing());
     let (sandboxed, memory) = (state.guards.sandbox.gaps().is_empty(), &state.room.memory);
+    let cuda = state.engine.info().processor.starts_with("cuda/");
+    let sandbox_failing = state.guards.sandbox.is_failing(cuda);
     for (name, help, value) in [
         ("vllm:num_requests_running", "Sequences in the batch", stats.running),
         ("vllm:num_requests_waiting", "Sequences that wait", stats.waiting),
@@ -210,6 +212,7 @@ fn snapshot(state: &State) -> Registry {
         ("plimsoll_quarantined", "1 after an integrity failure", quarantined.into()),
         ("plimsoll_audit_failing", "1 while the audit log is unwritable", audit_failing.into()),
         ("plimsoll_sandboxed", "1 if the whole sandbox is enforced", sandboxed.into()),
+        ("plimsoll_sandbox_failing", "1 if it lacks a part of its default", sandbox_failing.into()),
     ] {
         all.register(name, help, ConstGauge::new(value as i64));
     }

@@ -3,10 +3,9 @@
 use plimsoll_dsl::plan::Role;
 use serde_json::{Value, json};
 
-use super::{DRAIN_SECONDS, GATEWAY, HTTP_PORT, Release, probe};
+use super::{DRAIN_SECONDS, GATEWAY, GATEWAY_METRICS_PORT, HTTP_PORT, Release, probe};
 
 const REPLICAS: u32 = 2;
-const METRICS_PORT: u16 = 29_000;
 /// The gateway's default of half an hour would cut a long reply short.
 const REQUEST_SECONDS: u32 = 24 * 3_600;
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -21,7 +20,7 @@ pub(super) fn objects(release: &Release) -> Vec<Value> {
         "env": [{ "name": "ADMIN_KEY", "valueFrom": admin_key }],
         "ports": [
             { "name": "http", "containerPort": HTTP_PORT },
-            { "name": "metrics", "containerPort": METRICS_PORT },
+            { "name": "metrics", "containerPort": GATEWAY_METRICS_PORT },
         ],
         "resources": { "requests": { "cpu": "1", "memory": "1Gi" } },
         "startupProbe": probe("/liveness", 2, 60),
@@ -65,7 +64,8 @@ fn arguments(release: &Release) -> Vec<String> {
     // The workers' own limit, so that the gateway refuses nothing that they would take.
     let body_bytes = (2 << 20) + 32 * release.plan.workers[0].promise.context.0;
     let mut line = format!(
-        "--host=0.0.0.0 --port={HTTP_PORT} --prometheus-host=0.0.0.0 --prometheus-port={METRICS_PORT} \
+        "--host=0.0.0.0 --port={HTTP_PORT} --prometheus-host=0.0.0.0 \
+         --prometheus-port={GATEWAY_METRICS_PORT} \
          --history-backend=none --disable-tokenizer-autoload --disable-circuit-breaker --log-level=warn \
          --worker-startup-check-interval=1 --health-check-interval-secs=2 --health-failure-threshold=2 \
          --max-payload-size={body_bytes} --shutdown-grace-period-secs={DRAIN_SECONDS} \

@@ -1,22 +1,30 @@
 //! `plimsoll emit k8s`: manifests for one build of one deployment, behind its own gateway.
 
+pub mod alerts;
+mod flags;
 mod gateway;
 mod network;
 mod worker;
 mod yaml;
 
-use std::net::IpAddr;
+use std::collections::BTreeSet;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
 use plimsoll_dsl::plan::Plan;
 use serde_json::{Value, json};
 
+use self::flags::{cidr, digest, image, label, node_label, object_name};
 use crate::{Choice, print};
 
 const HTTP_PORT: u16 = 8000;
 const HANDOFF_PORT: u16 = 9001;
+const GATEWAY_METRICS_PORT: u16 = 29_000;
 const GATEWAY: &str = "gateway";
+const MONITORING: &str = "monitoring.coreos.com/v1";
+
+/// What a roll-out is given besides its start-up, to find nodes and pull images: Kubernetes' default.
+const PLACING_SECONDS: u64 = 600;
 
 /// The user and group that the `Containerfile` runs as.
 const USER: u32 = 65_532;
@@ -60,10 +68,34 @@ pub struct Options {
         default_value = "10.0.0.0/8,172.16.0.0/12,192.168.0.0/16"
     )]
     api_server: Vec<String>,
+    /// Workers refuse any other weights; the binary's `fetch` prints it
+    #[arg(long, value_name = "DIGEST", value_parser = digest)]
+    weights_digest: Option<String>,
+    /// A claim on which each worker keeps its audit log [default: its standard output]
+    #[arg(long, value_name = "NAME", value_parser = object_name)]
+    audit_pvc: Option<String>,
+    /// Let workers start on a kernel that cannot enforce the whole sandbox
+    #[arg(long)]
+    allow_partial_sandbox: bool,
+    /// A label that workers' nodes must have, in place of NVIDIA's labels for the card
+    #[arg(long, value_name = "KEY=VALUE", value_parser = node_label)]
+    node_label: Vec<(String, String)>,
+    /// The namespace whose pods may scrape metrics
+    #[arg(long, value_name = "NS", value_parser = label, default_value = "monitoring")]
+    scraper_namespace: String,
+    /// Add a PodMonitor for each role, for the Prometheus Operator
+    #[arg(long)]
+    pod_monitors: bool,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     let plan = options.deployment.checked()?;
+    let keys: BTreeSet<_> = options.node_label.iter().map(|(key, _)| key).collect();
+    ensure!(keys.len() == options.node_label.len(), "--node-label gives one key twice");
+    ensure!(
+        options.audit_pvc.as_ref() != Some(&options.weights_pvc),
+        "--audit-pvc is the weights' claim, which must stay read-only"
+    );
     let release =
         Release { options, plan: &plan, slug: slug(&plan.name), build: build(&plan, options) };
     let workers = plan.workers.iter().flat_map(|worker| worker::objects(&release, worker));
@@ -105,8 +137,9 @@ impl Release<'_> {
         merged(json!({ "apiVersion": version, "kind": kind, "metadata": metadata }), rest)
     }
 
-    /// A Deployment of one locked-down container, and its disruption budget.
+    /// A Deployment of one locked-down container, its disruption budget, and any monitor.
     fn workload(&self, role: &str, replicas: u32, pod: Value, container: Value) -> Vec<Value> {
+        let (metrics_name, metrics_port) = metrics_port(role);
         let container = merged(
             merged(json!({ "name": role }), container),
             json!({
@@ -131,20 +164,38 @@ impl Release<'_> {
             },
             "containers": [container],
         });
-        let template =
-            json!({ "metadata": { "labels": self.labels(role) }, "spec": merged(common, pod) });
-        let workload =
-            json!({ "replicas": replicas, "selector": self.selector(role), "template": template });
+        let metadata = json!({
+            "labels": self.labels(role),
+            "annotations": { "prometheus.io/scrape": "true", "prometheus.io/port": metrics_port.to_string() },
+        });
+        // The gateway is ready only once workers are, so every role waits for the slowest.
+        let start_up = self.plan.workers.iter().map(worker::start_up_seconds).max().unwrap_or(0);
+        let workload = json!({
+            "replicas": replicas,
+            "progressDeadlineSeconds": start_up + PLACING_SECONDS,
+            "selector": self.selector(role),
+            "template": { "metadata": metadata, "spec": merged(common, pod) },
+        });
         let budget = json!({
             "maxUnavailable": 1,
             "unhealthyPodEvictionPolicy": "AlwaysAllow",
             "selector": self.selector(role),
         });
-        vec![
+        let monitor = json!({ "selector": self.selector(role), "podMetricsEndpoints": [{ "port": metrics_name }] });
+        let mut objects = vec![
             self.object("apps/v1", "Deployment", role, json!({ "spec": workload })),
             self.object("policy/v1", "PodDisruptionBudget", role, json!({ "spec": budget })),
-        ]
+        ];
+        if self.options.pod_monitors {
+            objects.push(self.object(MONITORING, "PodMonitor", role, json!({ "spec": monitor })));
+        }
+        objects
     }
+}
+
+/// The name and the number of the port that serves a role's `/metrics`.
+fn metrics_port(role: &str) -> (&'static str, u16) {
+    if role == GATEWAY { ("metrics", GATEWAY_METRICS_PORT) } else { ("http", HTTP_PORT) }
 }
 
 fn probe(path: &str, period_seconds: u64, failures: u64) -> Value {
@@ -169,7 +220,9 @@ fn build(plan: &Plan, options: &Options) -> String {
     let mut plan = plan.clone();
     plan.workers.iter_mut().for_each(|worker| worker.replicas = 1);
     let digest = plimsoll_codegen::rust::digest(&plan);
-    short_hash(&format!("{digest} {} {}", options.image, options.weights_pvc), 10)
+    let parts = [&digest, &options.image, &options.weights_pvc].into_iter();
+    let parts: Vec<_> = parts.chain(&options.weights_digest).map(String::as_str).collect();
+    short_hash(&parts.join(" "), 10)
 }
 
 /// `name` as a DNS label. Where more than `_` had to change, a hash keeps different names apart.
@@ -186,37 +239,4 @@ fn slug(name: &str) -> String {
 
 fn short_hash(text: &str, digits: usize) -> String {
     blake3::hash(text.as_bytes()).to_hex()[..digits].into()
-}
-
-fn is_label(text: &str) -> bool {
-    let is_part =
-        |found: char| found.is_ascii_lowercase() || found.is_ascii_digit() || found == '-';
-    !text.is_empty() && text.chars().all(is_part) && text.trim_matches('-') == text
-}
-
-fn label(text: &str) -> Result<String, &'static str> {
-    let error = "expected at most 63 lower-case letters, digits and inner dashes";
-    (is_label(text) && text.len() <= 63).then(|| text.into()).ok_or(error)
-}
-
-fn object_name(text: &str) -> Result<String, &'static str> {
-    let error = "expected at most 253 lower-case letters, digits, and inner dashes and dots";
-    (text.split('.').all(is_label) && text.len() <= 253).then(|| text.into()).ok_or(error)
-}
-
-fn image(text: &str) -> Result<String, &'static str> {
-    let is_valid = text.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && text.chars().all(|found| found.is_ascii_alphanumeric() || "._-/:@".contains(found));
-    is_valid
-        .then(|| text.into())
-        .ok_or("expected an image reference such as REGISTRY/NAME@sha256:HEX")
-}
-
-fn cidr(text: &str) -> Result<String, &'static str> {
-    let error = "expected an address and a prefix length, such as 10.0.0.1/32";
-    let (address, prefix) = text.split_once('/').ok_or(error)?;
-    let (address, prefix): (IpAddr, u8) =
-        address.parse().ok().zip(prefix.parse().ok()).ok_or(error)?;
-    let bits = if address.is_ipv4() { 32 } else { 128 };
-    (prefix <= bits).then(|| format!("{address}/{prefix}")).ok_or(error)
 }

@@ -1,9 +1,10 @@
 //! Who may connect to whom: client → gateway → worker, and decode → prefill, within one build.
+//! A scraper may reach each pod's metrics.
 
 use plimsoll_dsl::plan::Role;
 use serde_json::{Value, json};
 
-use super::{GATEWAY, HANDOFF_PORT, HTTP_PORT, Release};
+use super::{GATEWAY, HANDOFF_PORT, HTTP_PORT, Release, metrics_port};
 
 const API_SERVER_PORTS: [u16; 2] = [443, 6443];
 
@@ -11,7 +12,10 @@ const API_SERVER_PORTS: [u16; 2] = [443, 6443];
 pub(super) fn policies(release: &Release) -> Vec<Value> {
     let port = |number: u16| json!({ "protocol": "TCP", "port": number });
     let rule = |direction: &str, peer: &str, number: u16| json!({ direction: [{ "podSelector": release.selector(peer) }], "ports": [port(number)] });
-    let policy = |role: &str, ingress: Vec<Value>, egress: Vec<Value>| {
+    let namespace = json!({ "kubernetes.io/metadata.name": release.options.scraper_namespace });
+    let scrapers = json!([{ "namespaceSelector": { "matchLabels": namespace } }]);
+    let policy = |role: &str, mut ingress: Vec<Value>, egress: Vec<Value>| {
+        ingress.push(json!({ "from": scrapers, "ports": [port(metrics_port(role).1)] }));
         let spec = json!({
             "podSelector": release.selector(role),
             "policyTypes": ["Ingress", "Egress"],

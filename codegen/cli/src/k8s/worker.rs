@@ -2,7 +2,7 @@
 
 use plimsoll_dsl::plan::{Processor, Role, Worker};
 use plimsoll_dsl::report::beyond_reserve;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{DRAIN_SECONDS, HANDOFF_PORT, HTTP_PORT, Release, probe};
 
@@ -33,6 +33,12 @@ pub(super) fn objects(release: &Release, worker: &Worker) -> Vec<Value> {
         format!("--drain-timeout={DRAIN_SECONDS}s"),
     ];
     args.extend(secrets.iter().map(|(flag, key)| format!("--{flag}=/secrets/{key}")));
+    args.extend(options.weights_digest.iter().map(|digest| format!("--weights-digest={digest}")));
+    args.extend((!options.allow_partial_sandbox).then(|| "--require-sandbox".into()));
+    let audit_log = if options.audit_pvc.is_some() { "/audit/audit.jsonl" } else { "-" };
+    args.push(format!("--audit-log={audit_log}"));
+    // A host's name is cut to 63 characters, which can make two pods' the same.
+    args.push("--worker-name=$(POD_NAME)".into());
     let mut ports = vec![json!({ "name": "http", "containerPort": HTTP_PORT })];
     if role != Role::Worker {
         args.push(format!("--role={}", role.name()));
@@ -42,38 +48,48 @@ pub(super) fn objects(release: &Release, worker: &Worker) -> Vec<Value> {
         args.push("--handoff-advertise=$(POD_IP)".into());
         ports.push(json!({ "name": "handoff", "containerPort": HANDOFF_PORT }));
     }
-    let address =
-        json!({ "name": "POD_IP", "valueFrom": { "fieldRef": { "fieldPath": "status.podIP" } } });
-    let weights: u64 = worker.stages.iter().map(|stage| stage.budget.weights.0).sum();
+    // Naming the items keeps the gateway's admin key out of the pod.
+    let items: Vec<_> = secrets.iter().map(|(_, key)| json!({ "key": key, "path": key })).collect();
+    let mut volumes = vec![
+        json!({ "name": "weights", "persistentVolumeClaim": { "claimName": options.weights_pvc, "readOnly": true } }),
+        json!({ "name": "secrets", "secret": { "secretName": options.keys_secret, "defaultMode": 0o440, "items": items } }),
+    ];
+    let mut mounts = vec![
+        json!({ "name": "weights", "mountPath": "/weights", "readOnly": true }),
+        json!({ "name": "secrets", "mountPath": "/secrets", "readOnly": true }),
+    ];
+    if let Some(claim) = &options.audit_pvc {
+        volumes.push(json!({ "name": "audit", "persistentVolumeClaim": { "claimName": claim } }));
+        // A folder for each pod, so that none can change another's log.
+        mounts
+            .push(json!({ "name": "audit", "mountPath": "/audit", "subPathExpr": "$(POD_NAME)" }));
+    }
+    let variable = |name: &str, field: &str| json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": field } } });
     let container = json!({
         "image": options.image,
         "args": args,
-        "env": (role == Role::Prefill).then_some([address]),
+        "env": [variable("POD_NAME", "metadata.name"), variable("POD_IP", "status.podIP")],
         "ports": ports,
         "resources": resources(worker, options.cpus),
-        "startupProbe": probe("/health", 2, (120 + weights / SLOWEST_READ) / 2),
+        "startupProbe": probe("/health", 2, start_up_seconds(worker) / 2),
         "readinessProbe": probe("/health", 2, 2),
         "livenessProbe": probe("/live", 10, 3),
-        "volumeMounts": [
-            { "name": "weights", "mountPath": "/weights", "readOnly": true },
-            { "name": "secrets", "mountPath": "/secrets", "readOnly": true },
-        ],
+        "volumeMounts": mounts,
     });
-    // Naming the items keeps the gateway's admin key out of the pod.
-    let items: Vec<_> = secrets.iter().map(|(_, key)| json!({ "key": key, "path": key })).collect();
-    let mut pod = json!({
-        "automountServiceAccountToken": false,
-        "volumes": [
-            { "name": "weights", "persistentVolumeClaim": { "claimName": options.weights_pvc, "readOnly": true } },
-            { "name": "secrets", "secret": { "secretName": options.keys_secret, "defaultMode": 0o440, "items": items } },
-        ],
-    });
+    let mut pod = json!({ "automountServiceAccountToken": false, "volumes": volumes });
+    let labels = options.node_label.iter().map(|(key, value)| (key.clone(), json!(value)));
+    pod["nodeSelector"] = json!((labels.len() > 0).then(|| labels.collect::<Map<_, _>>()));
     if let Processor::Cuda { arch } = worker.target.processor {
         pod["tolerations"] =
             json!([{ "key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule" }]);
-        pod["affinity"] = affinity(arch, worker.stages[0].budget.memory.0 >> 20);
+        let mebibytes = worker.stages[0].budget.memory.0 >> 20;
+        pod["affinity"] = json!(options.node_label.is_empty().then(|| affinity(arch, mebibytes)));
     }
     release.workload(role.name(), worker.replicas, pod, container)
+}
+
+pub(super) fn start_up_seconds(worker: &Worker) -> u64 {
+    120 + worker.stages.iter().map(|stage| stage.budget.weights.0).sum::<u64>() / SLOWEST_READ
 }
 
 fn resources(worker: &Worker, cpus: u32) -> Value {
@@ -95,8 +111,7 @@ fn resources(worker: &Worker, cpus: u32) -> Value {
     }
 }
 
-/// Only a preference, since not every cluster has the labels of NVIDIA's feature discovery. The
-/// binary refuses a card that will not do.
+/// The labels of NVIDIA's feature discovery. On any other card the binary would refuse to start.
 fn affinity(arch: u32, mebibytes: u64) -> Value {
     let term = |key: &str, operator: &str, value: u64| json!({ "key": format!("nvidia.com/gpu.{key}"), "operator": operator, "values": [value.to_string()] });
     let terms = [
@@ -104,6 +119,6 @@ fn affinity(arch: u32, mebibytes: u64) -> Value {
         term("compute.minor", "In", (arch % 10).into()),
         term("memory", "Gt", mebibytes.saturating_sub(1)),
     ];
-    let preferred = json!([{ "weight": 100, "preference": { "matchExpressions": terms } }]);
-    json!({ "nodeAffinity": { "preferredDuringSchedulingIgnoredDuringExecution": preferred } })
+    let required = json!({ "nodeSelectorTerms": [{ "matchExpressions": terms }] });
+    json!({ "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": required } })
 }

@@ -56,6 +56,12 @@ impl Enforced {
         ];
         all.into_iter().filter(|(enforced, _)| !enforced).map(|(_, what)| what).collect()
     }
+
+    /// Whether it lacks a part that such a worker has by default. A GPU worker leaves out the first
+    /// stage unless it is told not to, so on most kernels it has none of Landlock's parts.
+    pub fn is_failing(&self, cuda: bool) -> bool {
+        if cuda { !(self.no_programs && self.no_core_dumps) } else { !self.gaps().is_empty() }
+    }
 }
 
 #[cfg(target_os = "linux")]

@@ -100,3 +100,12 @@ fn only_the_granted_port_can_be_reached() {
     let sandbox = Sandbox { connect: vec![ports[0]], cuda: true, ..Sandbox::default() };
     check(&sandbox, &dir, ports, [true, false, false, false, false]);
 }
+
+#[test]
+fn a_gpu_workers_default_is_no_failure_but_the_lack_of_seccomp_is() {
+    let bare = Enforced { no_core_dumps: true, ..Enforced::default() };
+    let late = Enforced { no_programs: true, ..bare };
+    let whole = Enforced { no_writes: true, no_connections: true, ..late };
+    assert_eq!([bare, late, whole].map(|it| it.is_failing(true)), [true, false, false]);
+    assert_eq!([bare, late, whole].map(|it| it.is_failing(false)), [true, true, false]);
+}

@@ -309,5 +309,6 @@ fn every_thread_of_a_server_is_in_the_sandbox() {
 
     let open = Fixture::cpu("llama").serve(&["--no-sandbox"]);
     assert_eq!(metric(&open, "plimsoll_sandboxed", ""), 0.0);
+    assert_eq!(metric(&open, "plimsoll_sandbox_failing", ""), 1.0);
     assert!(open.log().contains("does not forbid outbound connections"));
 }
