@@ -1,5 +1,6 @@
 //! The `plimsoll` command.
 
+mod audit;
 mod import;
 mod k8s;
 mod lsp;
@@ -63,6 +64,9 @@ enum Command {
     /// Print what the compiler generates
     #[command(subcommand)]
     Emit(Emit),
+    /// Read workers' audit logs
+    #[command(subcommand)]
+    Audit(audit::Command),
 }
 
 #[derive(Subcommand)]
@@ -99,6 +103,7 @@ fn main() -> ExitCode {
         Command::Emit(Emit::Cuda(deployment)) => spec::emit_cuda(&deployment),
         Command::Emit(Emit::K8s(options)) => k8s::run(&options),
         Command::Emit(Emit::Alerts(options)) => k8s::alerts::run(&options),
+        Command::Audit(question) => audit::run(&question),
     };
     outcome.inspect_err(complain).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -1,5 +1,6 @@
 //! The `plimsoll` command, and the checker with the compiler's real measurements.
 
+mod audit;
 mod commands;
 mod docs;
 mod new;
