@@ -66,6 +66,7 @@ template <class S> struct Attention {
   Cache<S::ROW_WIDTH> cache;
   const Element* query;  // [row][HEADS][KEY_DIM]
   const u32* selection;  // [row][TOP_K] positions, if TOP_K is not zero
+  const float* sinks;    // [HEADS], if SINKS
   Element* out;          // [row][HEADS][VALUE_DIM]
   float* partials;       // [span][HEADS][SEGMENTS][PARTIAL]: outputs, then the softmax
   u32* tickets;          // [span][gridDim.y][gridDim.z]: segments finished; zero between launches
@@ -160,6 +161,7 @@ template <class S> struct Attention {
         float& score = scores[i / 2][2 * h + i % 2];
         const int key = i / 2 * 8 + i % 2;
         const bool sees = key < limit && (!S::WINDOW || key - limit >= -int(S::WINDOW));
+        if constexpr (S::CAP > 0) score = capped<S>(score * S::CAPPED_SCALE);
         score = sees ? score * S::SCALE : MINUS_INFINITY;
         largest = fmaxf(largest, score);
       }
@@ -226,6 +228,12 @@ template <class S> struct Attention {
     return partials + ((u64(work.span) * HEADS + at.head) * S::SEGMENTS + segment) * PARTIAL;
   }
 
+  // What a whole row's outputs are multiplied by. A sink is counted here, and so only once.
+  DEVICE float reciprocal(Softmax softmax, Place at) const {
+    if constexpr (S::SINKS) softmax.sum += power_of_two(fmaf(sinks[at.head], 1.442695041f, -softmax.largest));
+    return __frcp_rn(softmax.sum);
+  }
+
   // Writes a segment's state if SPLIT, else the result.
   DEVICE void write(Work work, const State& state) const {
     UNROLL for (u32 h = 0; h < 2; h++) {
@@ -233,7 +241,7 @@ template <class S> struct Attention {
       if (!at.present) continue;
       const u32 column = slice() * OWN_VALUES * 8 + lane() % 4 * 2;
       const Softmax softmax = state.softmax[h];
-      const float scale = __frcp_rn(softmax.sum);
+      const float scale = reciprocal(softmax, at);
       UNROLL for (u32 v = 0; v < OWN_VALUES; v++) {
         const float2 two = {state.outputs[v][2 * h], state.outputs[v][2 * h + 1]};
         if (S::SPLIT) store(partial(work, at, work.segment) + column + 8 * v, two);
@@ -269,7 +277,7 @@ template <class S> struct Attention {
         total = {Softmax::blend(total.x, part.x, factors), Softmax::blend(total.y, part.y, factors),
                  Softmax::blend(total.z, part.z, factors), Softmax::blend(total.w, part.w, factors)};
       }
-      const float scale = __frcp_rn(softmax.sum);
+      const float scale = reciprocal(softmax, at);
       store(output(work, at) + i % FOURS * 4,
             pack({total.x * scale, total.y * scale, total.z * scale, total.w * scale}));
     }

@@ -18,7 +18,8 @@ template <class S> struct Embed {
       const u32 holder = token % 16 / 2 * 4 + column % 32 / 8;
       const u32 within = (column % 8 + token % 2) * sizeof(Pair);
       const u32 at = column / 32 * BYTES + within / 16 * 512 + holder * 16 + within % 16;
-      store(residual + u64(blockIdx.x) * S::COLUMNS + column, unpack(load<Pair>(tile + at)));
+      const float2 two = unpack(load<Pair>(tile + at));
+      store(residual + u64(blockIdx.x) * S::COLUMNS + column, float2{two.x * S::SCALE, two.y * S::SCALE});
     }
   }
 };

@@ -8,17 +8,47 @@ template <class S> struct Route {
   const u32* count;
   const float* logits;  // [row][IN_STRIDE]
   const float* bias;    // [EXPERTS], if SIGMOID
+  const float* scales;  // [EXPERTS], if EXPERT_SCALES
   u32* choices;         // [item]
   float* weights;       // [item]
+
+  static DEVICE u32 expert(u32 i) { return 32 * i + lane(); }
+  static DEVICE u64 rank(float score, u32 index) { return u64(sortable(score)) << 32 | ~index; }
+
+  // Gives rank zero to the experts outside the KEPT_GROUPS best groups. Lane g holds group g's rank.
+  DEVICE void keep_groups(const float (&scores)[OWN], u64 (&ranks)[OWN]) const {
+    constexpr u32 SIZE = S::EXPERTS / S::GROUPS;
+    u64 own = 0;
+    for (u32 group = 0; group < S::GROUPS; group++) {
+      u64 top = 0;
+      UNROLL for (u32 i = 0; i < OWN; i++) top = Largest{}(top, expert(i) / SIZE == group ? ranks[i] : u64(0));
+      top = fold_lanes(top, Largest{});
+      float first = MINUS_INFINITY, second = MINUS_INFINITY;
+      UNROLL for (u32 i = 0; i < OWN; i++) {
+        if (expert(i) / SIZE != group) continue;
+        const float swayed = scores[i] + bias[expert(i)];
+        if (ranks[i] == top) first = swayed;
+        else second = fmaxf(second, swayed);
+      }
+      const float sum = fold_lanes(first, Largest{}) + fold_lanes(second, Largest{});
+      if (lane() == group) own = rank(sum, group);
+    }
+    u32 better = 0;
+    for (u32 group = 0; group < S::GROUPS; group++) better += __shfl_sync(ALL_LANES, own, group) > own;
+    const u32 kept = __ballot_sync(ALL_LANES, better < S::KEPT_GROUPS);
+    UNROLL for (u32 i = 0; i < OWN; i++) {
+      if (expert(i) < S::EXPERTS && !(kept >> expert(i) / SIZE & 1)) ranks[i] = 0;
+    }
+  }
 
   DEVICE void run() const {
     await_earlier_kernels();
     const u32 row = blockIdx.x * (S::THREADS / 32) + warp();
     if (row >= *count) return;
-    const auto expert = [](u32 i) { return 32 * i + lane(); };
     float scores[OWN], largest = MINUS_INFINITY, sum = 0;
     UNROLL for (u32 i = 0; i < OWN; i++) {
-      scores[i] = expert(i) < S::EXPERTS ? logits[u64(row) * S::IN_STRIDE + expert(i)] : MINUS_INFINITY;
+      const float* own = logits + u64(row) * S::IN_STRIDE + expert(i);
+      scores[i] = expert(i) < S::EXPERTS ? *own * S::LOGIT_SCALE : MINUS_INFINITY;
       largest = fmaxf(largest, scores[i]);
     }
     largest = fold_lanes(largest, Largest{});
@@ -31,8 +61,9 @@ template <class S> struct Route {
     UNROLL for (u32 i = 0; i < OWN; i++) {
       if (!S::SIGMOID) scores[i] /= sum;
       if (expert(i) >= S::EXPERTS) continue;
-      ranks[i] = u64(sortable(S::SIGMOID ? scores[i] + bias[expert(i)] : scores[i])) << 32 | ~expert(i);
+      ranks[i] = rank(S::SIGMOID ? scores[i] + bias[expert(i)] : scores[i], expert(i));
     }
+    if constexpr (S::GROUPS > 1) keep_groups(scores, ranks);
 
     u64 lowest = 0;
     for (u32 chosen = 0; chosen < S::ACTIVE; chosen++) {
@@ -52,7 +83,8 @@ template <class S> struct Route {
       if (ranks[i] >= lowest) {
         const u32 item = next + __popc(lanes & ((1u << lane()) - 1));
         choices[item] = expert(i);
-        weights[item] = (S::NORMALISE ? scores[i] / sum : scores[i]) * S::SCALE;
+        const float weight = (S::NORMALISE ? scores[i] / sum : scores[i]) * S::SCALE;
+        weights[item] = S::EXPERT_SCALES ? weight * scales[expert(i)] : weight;
       }
       next += __popc(lanes);
     }
@@ -97,20 +129,20 @@ template <class S> struct GroupItems {
   }
 };
 
-// Adds a row's experts to the residual stream, in the order of its choices.
+// Sums a row's experts in the order of its choices: from what `out` holds if ADDS, else from zero.
 // Grid: (rows, WIDTH / 4 / threads).
 template <class S> struct Combine {
   const u32* count;
   const float* parts;    // [item][WIDTH]
   const float* weights;  // [item]
-  float* residual;       // [row][WIDTH]
+  float* out;            // [row][WIDTH]
 
   DEVICE void run() const {
     await_earlier_kernels();
     const u32 row = blockIdx.x, column = 4 * (blockIdx.y * S::THREADS + threadIdx.x);
     if (row >= *count || column >= S::WIDTH) return;
-    float* at = residual + u64(row) * S::WIDTH + column;
-    float4 sum = load<float4>(at);
+    float* at = out + u64(row) * S::WIDTH + column;
+    float4 sum = S::ADDS ? load<float4>(at) : float4{};
 #pragma unroll 8
     for (u32 i = 0; i < S::ACTIVE; i++) {
       const u64 item = row * S::ACTIVE + i;

@@ -85,6 +85,15 @@ template <class S> struct Store : FetchesNothing {
   }
 };
 
+template <class S> struct Capped : FetchesNothing {
+  float* out;  // [item][OUT_STRIDE]
+
+  DEVICE void finish(Fetched, u32 item, u32 column, float4 sums) const {
+    const float4 four = {capped<S>(sums.x), capped<S>(sums.y), capped<S>(sums.z), capped<S>(sums.w)};
+    Store<S>{{}, out}.finish({}, item, column, four);
+  }
+};
+
 template <class S> struct Add {
   using Fetched = float4;
 
@@ -119,7 +128,7 @@ template <class S> struct Gate : FetchesNothing {
 
   DEVICE void finish(Fetched, u32 item, u32 column, float4 sums) const {
     Element* at = out + u64(item) * S::OUT_STRIDE + column / 32 * 16 + column % 16;
-    store(at, pack(activate<S::ACTIVATION>(sums.x) * sums.z, activate<S::ACTIVATION>(sums.y) * sums.w));
+    store(at, pack(gated<S>(sums.x, sums.z), gated<S>(sums.y, sums.w)));
   }
 };
 
@@ -129,7 +138,7 @@ using StripSums = float[2][4];
 // What every matmul kernel is given.
 template <class S, class Source, class Epilogue> struct Operands {
   const char* weights;
-  const float* bias;  // in the order of the packed rows
+  const float* bias;  // [matrix][packed row]
   Source source;
   Epilogue epilogue;
 
@@ -144,7 +153,10 @@ template <class S, class Source, class Epilogue> struct Operands {
       if (index(i) < group.count) fetched[i] = epilogue.fetch(items[i], column);
     }
     float2 low = {}, high = {};
-    if constexpr (S::BIAS) low = load<float2>(bias + column), high = load<float2>(bias + column + 16);
+    if constexpr (S::BIAS) {
+      const float* own = bias + u64(group.matrix) * S::STRIPS * 32 + column;
+      low = load<float2>(own), high = load<float2>(own + 16);
+    }
     UNROLL for (u32 i = 0; i < 2 * N; i++) {
       const StripSums& own = sums[i / 2];
       float4 four = {own[0][i % 2], own[0][2 + i % 2], own[1][i % 2], own[1][2 + i % 2]};

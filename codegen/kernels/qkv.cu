@@ -1,21 +1,23 @@
 // The epilogue of attention's projections: rope, then the query to scratch, and key and value to
 // the cache, whose row is [KV_HEADS][HEAD_DIM] of keys and then as many values.
 //
-// Rows are packed so that values that turn together meet in one thread. If they are a head's two
-// halves, each strip has a tile of both.
+// Rope covers the first TURNING values of a head. Rows are packed so that those that turn together
+// meet in one thread: if they are two halves, each strip has a tile of both.
 template <class S> struct Qkv {
   const Row* rows;
-  const float2* angles;  // [row][HEAD_DIM / 2]
+  const float2* angles;  // [row][TURNING / 2]
   Element* query;        // [row][HEADS][HEAD_DIM]
   Cache<S::ROW_WIDTH> cache;
 
+  static DEVICE bool turns(u32 column) { return column % S::HEAD_DIM < S::TURNING; }
+
   // From a thread's first two values to its other two, within the head.
-  static constexpr u32 APART = S::NEIGHBOURS ? 16 : S::HEAD_DIM / 2;
+  static DEVICE u32 apart(u32 column) { return !S::NEIGHBOURS && turns(column) ? S::TURNING / 2 : 16; }
 
   // Where in its head a packed column belongs.
   static DEVICE u32 place(u32 column) {
     column %= S::HEAD_DIM;
-    return S::NEIGHBOURS ? column : column / 32 * 16 + column % 16;
+    return S::NEIGHBOURS || !turns(column) ? column : column / 32 * 16 + column % 16;
   }
 
   struct Fetched {
@@ -25,7 +27,8 @@ template <class S> struct Qkv {
 
   DEVICE Fetched fetch(u32 item, u32 column) const {
     const Row row = rows[item];
-    const float2* own = angles + item * (S::HEAD_DIM / 2) + place(column) / (S::NEIGHBOURS ? 2 : 1);
+    const u32 pair = turns(column) ? place(column) / (S::NEIGHBOURS ? 2 : 1) : 0;
+    const float2* own = angles + item * (S::TURNING / 2) + pair;
     return {own[0], own[S::NEIGHBOURS ? 8 : 1], cache.bad[row.span] ? NONE : row.page, row.position};
   }
 
@@ -37,7 +40,7 @@ template <class S> struct Qkv {
 
   DEVICE void finish(Fetched row, u32 item, u32 column, float4 sums) const {
     const u32 head = column / S::HEAD_DIM;
-    if (head < S::HEADS + S::KV_HEADS) {
+    if (head < S::HEADS + S::KV_HEADS && turns(column)) {
       turn(sums.x, S::NEIGHBOURS ? sums.y : sums.z, row.first);
       turn(S::NEIGHBOURS ? sums.z : sums.y, sums.w, row.second);
     }
@@ -48,11 +51,12 @@ template <class S> struct Qkv {
       if (column == S::HEADS * S::HEAD_DIM) cache.record(row.page, row.position);
     }
     store(at + place(column), pack(sums.x, sums.y));
-    store(at + place(column) + APART, pack(sums.z, sums.w));
+    store(at + place(column) + apart(column), pack(sums.z, sums.w));
   }
 };
 
-// Normalises query and key heads between the matmul and that epilogue. A warp takes one head.
+// Normalises query and key heads between the matmul and that epilogue, and value heads if they have an
+// epsilon. A warp takes one head.
 // Grid: (rows, heads / warps).
 template <class S> struct NormaliseHeads {
   static constexpr u32 ALL_HEADS = S::HEADS + 2 * S::KV_HEADS;
@@ -78,15 +82,19 @@ template <class S> struct NormaliseHeads {
     }
     const bool is_query = head < S::HEADS;
     const float mean = fold_lanes(squares, Sum{}) * (1.0f / S::HEAD_DIM);
-    const float scale = rsqrtf(mean + (is_query ? float(S::QUERY_EPS) : float(S::KEY_EPS)));
+    const bool is_value = head >= S::HEADS + S::KV_HEADS;
+    const float eps = is_query ? float(S::QUERY_EPS) : is_value ? float(S::VALUE_EPS) : float(S::KEY_EPS);
+    const float scale = rsqrtf(mean + eps);
     UNROLL for (u32 pass = 0; pass < PASSES; pass++) {
       if (within(pass) >= S::HEAD_DIM) continue;
       const u32 column = head * S::HEAD_DIM + within(pass);
       float4 four = {low[pass].x, low[pass].y, high[pass].x, high[pass].y};
-      if (head < S::HEADS + S::KV_HEADS) {
+      if (!is_value) {
         const float* gain = (is_query ? query_gain : key_gain) + Qkv<S>::place(column);
-        const float2 a = load<float2>(gain), b = load<float2>(gain + Qkv<S>::APART);
+        const float2 a = load<float2>(gain), b = load<float2>(gain + Qkv<S>::apart(column));
         four = {four.x * scale * a.x, four.y * scale * a.y, four.z * scale * b.x, four.w * scale * b.y};
+      } else if (S::VALUE_EPS > 0) {
+        four = {four.x * scale, four.y * scale, four.z * scale, four.w * scale};
       }
       epilogue.finish(epilogue.fetch(row, column), row, column, four);
     }

@@ -1,6 +1,7 @@
 //! Writes a model's spec from its `config.json`.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 
 use crate::Diagnostics;
@@ -30,6 +31,7 @@ pub fn import(config: &[u8], name: &str, source: Option<&Hub>) -> Result<String,
     }
     let config = Config::parse(config)?;
     let family = Family::of(&config)?;
+    let config = family.view(&config);
     let unsupported = |line| ConfigError::Unsupported(vec![line]);
     let layers = Blocks::layer_count(&config).value().map_err(unsupported)? as usize;
     let predictors = Blocks::predictor_count(&config).map_err(unsupported)?;
@@ -42,7 +44,9 @@ pub fn import(config: &[u8], name: &str, source: Option<&Hub>) -> Result<String,
     refuse(blocks.model.faults.iter().chain(faults).cloned().collect())?;
 
     let path = Path::new("model.plim");
-    let spec = crate::format(path, draft(&blocks, predictors, name, source).as_bytes())?;
+    let unread = unread(&family, layers..layers + predictors);
+    let draft = draft(&blocks, unread, &family.tensors(&config), name, source);
+    let spec = crate::format(path, draft.as_bytes())?;
     let models = crate::models(path, &mut |_| Ok(spec.clone().into()))?;
     refuse(models.iter().flat_map(|model| blocks.differences(model)).collect())?;
     Ok(spec)
@@ -71,20 +75,36 @@ fn is_name_part(found: char) -> bool {
     found.is_ascii_alphanumeric() || "_-.".contains(found)
 }
 
-fn draft(blocks: &Blocks, predictors: usize, name: &str, source: Option<&Hub>) -> String {
-    let mut lines = vec![format!("plimsoll 1\n\nmodel {name} {{")];
+/// The line for the tensors that a text model does without, if there are any.
+fn unread(family: &Family, predictors: Range<usize>) -> Option<String> {
+    let layers = predictors.map(|layer| format!("{}.layers.{layer}.*", family.under()));
+    let predictors = family.predictor.map_or_else(|| layers.collect(), |own| vec![own.into()]);
+    let media = family.wrapper.iter().flat_map(|it| it.unread).map(|it| it.to_string()).collect();
+    let kinds: [(Vec<String>, _); 2] =
+        [(predictors, "multi-token prediction"), (media, "not for text")];
+    let (patterns, reasons): (Vec<_>, Vec<_>) =
+        kinds.into_iter().filter(|(patterns, _)| !patterns.is_empty()).unzip();
+    (!patterns.is_empty())
+        .then(|| format!("unread = {:?} # {}", patterns.concat(), reasons.join("; ")))
+}
+
+fn draft(
+    blocks: &Blocks,
+    unread: Option<String>,
+    tensors: &[String],
+    name: &str,
+    source: Option<&Hub>,
+) -> String {
+    let mut lines = vec!["plimsoll 1\n".to_owned()];
+    lines.extend(blocks.notes.iter().flat_map(|note| note.lines()).map(|line| format!("# {line}")));
+    lines.push(format!("model {name} {{"));
     lines.extend(source.map(|Hub { id, revision }| {
         format!("source = hub({}, revision = {})", quoted(id), quoted(revision))
     }));
-    lines.extend(blocks.model.arguments.iter().map(Argument::to_string));
-    let layers = blocks.layers.len();
-    if predictors > 0 {
-        let patterns =
-            (layers..layers + predictors).map(|layer| format!("\"model.layers.{layer}.*\""));
-        let patterns = patterns.collect::<Vec<_>>().join(", ");
-        lines.push(format!("unread = [{patterns}] # multi-token prediction"));
-    }
+    lines.extend(blocks.model.arguments.iter().map(Argument::to_string).chain(unread));
     lines.extend(layer_blocks(&blocks.layers));
+    lines
+        .extend((!tensors.is_empty()).then(|| format!("\ntensors {{\n{}\n}}", tensors.join("\n"))));
     lines.join("\n") + "\n}\n"
 }
 

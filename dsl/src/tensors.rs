@@ -63,16 +63,57 @@ tensors! {
     SharedGate "shared_gate" true "model.layers.{layer}.mlp.shared_experts.gate_proj";
     SharedUp "shared_up" true "model.layers.{layer}.mlp.shared_experts.up_proj";
     SharedDown "shared_down" true "model.layers.{layer}.mlp.shared_experts.down_proj";
+    AttentionOutputNorm "attention_output_norm" false "model.layers.{layer}.post_attention_layernorm";
+    FfnOutputNorm "ffn_output_norm" false "model.layers.{layer}.post_feedforward_layernorm";
+    StoredScale "stored_scale" false "model.layers.{layer}.layer_scalar";
+    QueryKeyValue "query_key_value" true "model.layers.{layer}.self_attn.qkv_proj";
+    Sinks "sinks" false "model.layers.{layer}.self_attn.sinks";
+    DeltaInput "delta_input" true "model.layers.{layer}.linear_attn.in_proj_qkv";
+    DeltaGate "delta_gate" true "model.layers.{layer}.linear_attn.in_proj_z";
+    DeltaStep "delta_step" false "model.layers.{layer}.linear_attn.in_proj_a";
+    DeltaStrength "delta_strength" false "model.layers.{layer}.linear_attn.in_proj_b";
+    DeltaConvolution "delta_convolution" false "model.layers.{layer}.linear_attn.conv1d";
+    DeltaRate "delta_rate" false "model.layers.{layer}.linear_attn.A_log";
+    DeltaStepBias "delta_step_bias" false "model.layers.{layer}.linear_attn.dt_bias";
+    DeltaNorm "delta_norm" false "model.layers.{layer}.linear_attn.norm";
+    DeltaOutput "delta_output" true "model.layers.{layer}.linear_attn.out_proj";
+    GateUp "gate_up" true "model.layers.{layer}.mlp.gate_up_proj";
+    StackedGateUp "stacked_gate_up" true "model.layers.{layer}.mlp.experts.gate_up_proj";
+    StackedDown "stacked_down" true "model.layers.{layer}.mlp.experts.down_proj";
+    SharedWeight "shared_weight" false "model.layers.{layer}.mlp.shared_expert_gate";
+    RouterNorm "router_norm" false "model.layers.{layer}.router.scale";
+    ExpertScales "expert_scales" false "model.layers.{layer}.router.per_expert_scale";
+    ExpertsNorm "experts_norm" false "model.layers.{layer}.pre_feedforward_layernorm_2";
+    ExpertsOutputNorm "experts_output_norm" false "model.layers.{layer}.post_feedforward_layernorm_2";
+    SharedOutputNorm "shared_output_norm" false "model.layers.{layer}.post_feedforward_layernorm_1";
 }
 
-/// A spec's overrides of the default names.
+/// How a checkpoint's names and layout differ from the defaults.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TensorNames(pub BTreeMap<Tensor, String>);
+pub struct TensorNames {
+    pub own: BTreeMap<Tensor, String>,
+    /// Replaces the `model` that starts a default name.
+    pub under: Option<String>,
+    /// Stacked matrices are `[expert, input, output]`.
+    pub stacks_transposed: bool,
+    /// A stack's gates and ups alternate.
+    pub stacks_interleaved: bool,
+}
 
 impl TensorNames {
     /// The name to which `.weight`, `.bias` or another ending is added. `{layer}` and `{expert}`
     /// stand for numbers.
-    pub fn stem(&self, tensor: Tensor) -> &str {
-        self.0.get(&tensor).map_or(tensor.default_name(), String::as_str)
+    pub fn stem(&self, tensor: Tensor) -> String {
+        let usual = tensor.default_name();
+        match (self.own.get(&tensor), &self.under, usual.strip_prefix("model.")) {
+            (Some(own), ..) => own.clone(),
+            (None, Some(under), Some(rest)) => format!("{under}.{rest}"),
+            (None, ..) => usual.into(),
+        }
+    }
+
+    /// A fused or stacked tensor is read, in the place of its parts, only if a spec names it.
+    pub fn has(&self, tensor: Tensor) -> bool {
+        self.own.contains_key(&tensor)
     }
 }

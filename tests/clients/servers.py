@@ -87,11 +87,11 @@ class Server:
 
 
 @contextmanager
-def serve(binary: Path, flags: Sequence[str], environment: Mapping[str, str]) -> Iterator[Server]:
+def serve(binary: Path, flags: Sequence[str], environment: Mapping[str, str], more_keys: str = "") -> Iterator[Server]:
     """Serves on a free port with two tenants' keys, and fails at the end if anything panicked."""
     with tempfile.TemporaryDirectory() as folder:
         keys, log = Path(folder, "keys"), Path(folder, "log")
-        keys.write_text(f"tenant {KEY}\nneighbour {NEIGHBOUR} running=1 kv_share=10%\n")
+        keys.write_text(f"tenant {KEY}\nneighbour {NEIGHBOUR} running=1 kv_share=10%\n{more_keys}")
         command = [str(binary), "serve", "--listen", "127.0.0.1:0", "--keys", str(keys), *flags]
         with log.open("w") as stderr:
             process = subprocess.Popen(command, stderr=stderr, env={**os.environ, **environment})

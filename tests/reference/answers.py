@@ -21,6 +21,8 @@ def load_model(source: str, dtype: torch.dtype) -> PreTrainedModel:
     model, report = AutoModelForCausalLM.from_pretrained(
         source, dtype=dtype, output_loading_info=True
     )
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # The default one leaves the cap out.
     prediction_layer = f"model.layers.{model.config.num_hidden_layers}."
     unused = [key for key in report["unexpected_keys"] if not key.startswith(prediction_layer)]
     if report["missing_keys"] or unused:

@@ -94,6 +94,25 @@ def ministral_config(pick: Sizes) -> Json:
     }
 
 
+def gemma2_config(pick: Sizes) -> Json:
+    """The caps are low enough to bite. No release has linear rope, but its code allows it."""
+    config = mistral_config(pick)
+    del config["hidden_act"]
+    return config | {
+        "architectures": ["Gemma2ForCausalLM"],
+        "model_type": "gemma2",
+        "hidden_size": pick(64, 96),
+        "intermediate_size": pick(64, 96),
+        "num_hidden_layers": 2,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "tie_word_embeddings": True,
+        "query_pre_attn_scalar": pick(24, 40),
+        "attn_logit_softcapping": pick(3.0, 2.0),
+        "final_logit_softcapping": pick(6.0, 8.0),
+        "rope_scaling": {"rope_type": "linear", "factor": pick(4.0, 8.0)},
+    }
+
+
 def qwen2_config(pick: Sizes) -> Json:
     # Releases name a window and switch it off; this one is short enough to notice.
     config = gqa_config(pick, "qwen2", "Qwen2ForCausalLM")
@@ -243,6 +262,7 @@ FAMILIES: dict[str, Callable[[Sizes], Json]] = {
     "llama": llama_config,
     "mistral": mistral_config,
     "ministral": ministral_config,
+    "gemma2": gemma2_config,
     "qwen2": qwen2_config,
     "qwen2_yarn": qwen2_yarn_config,
     "qwen3": qwen3_config,

@@ -36,6 +36,8 @@ class RandomWeights:
             self.layer(index)
         if config.get("num_nextn_predict_layers"):
             self.prediction_layer(config["num_hidden_layers"])
+        if config["model_type"] == "gemma2":
+            self.as_gemma()
 
     def normal(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=self.generator)
@@ -85,6 +87,15 @@ class RandomWeights:
         self.linear(f"{name}.eh_proj", self.hidden, 2 * self.hidden)
         for norm in ("enorm", "hnorm", "shared_head.norm"):
             self.norm(f"{name}.{norm}", self.hidden)
+
+    def as_gemma(self) -> None:
+        """Adds the further norms, and undoes what Gemma's code adds to gains and multiplies embeddings by."""
+        for index in range(self.config["num_hidden_layers"]):
+            self.norm(f"model.layers.{index}.pre_feedforward_layernorm", self.hidden)
+            self.norm(f"model.layers.{index}.post_feedforward_layernorm", self.hidden, BRANCH_GAIN)
+        for name, tensor in self.tensors.items():
+            scale = {"model.embed_tokens.weight": -0.5, "model.norm.weight": 0.5}.get(name, 0.0)
+            self.store(name, tensor.float() * self.hidden**scale - float("norm" in name))
 
     def grouped_attention(self, name: str) -> None:
         config = self.config

@@ -79,6 +79,7 @@ pub fn loader(graph: &Graph, target: &Target) -> TokenStream {
             (block_name(block), number(layers.start as u64), number(layers.end as u64));
         quote!(for _layer in #start..#end { #name(loader, &angles)?; })
     });
+    let (scale, cap) = (graph.embedding_scale, crate::option(graph.logit_cap));
     let final_norm = ops::norm(&graph.final_norm);
     let own_head =
         crate::option((graph.head != graph.embedding).then(|| weights::matrix(&graph.head)));
@@ -99,10 +100,10 @@ pub fn loader(graph: &Graph, target: &Target) -> TokenStream {
             cached: &[#(#cached),*],
         };
         Loader::build(CAPACITY, shape, weights, threads, |loader| {
-            let embed = Embed::load(loader, #embedding, #residual)?;
+            let embed = Embed::load(loader, #embedding, #scale, #residual)?;
             let angles = [#(#angles),*];
             #(#layers)*
-            Head::load(loader, embed, #final_norm, #own_head)
+            Head::load(loader, embed, #final_norm, #own_head, #cap)
         })
     }}
 }

@@ -25,8 +25,13 @@ pub(super) fn norm(Norm { gain, eps }: &Norm) -> TokenStream {
 }
 
 fn activation(activation: Activation) -> TokenStream {
-    let activation = variant(activation);
-    quote!(Activation::#activation)
+    match activation {
+        Activation::Clamped(limit) => quote!(Activation::Clamped(#limit)),
+        Activation::Silu | Activation::Gelu | Activation::Sigmoid => {
+            let activation = variant(activation);
+            quote!(Activation::#activation)
+        }
+    }
 }
 
 fn store(store: StoreId) -> Literal {
@@ -108,9 +113,18 @@ impl Emitter<'_> {
                 let sizes = [shape.heads, shape.kv_rank, shape.value_dim];
                 load("Expand", &sizes, quote!(#matrix, [#input, #out]))
             }
-            Op::Route(op @ Route { experts, normalise, scale, .. }) => {
+            Op::Route(op @ Route { experts, logit_scale, normalise, scale, .. }) => {
                 let (bias, logits) = (optional(&op.bias), self.view(&op.logits));
-                let routing = quote!(Routing { bias: #bias, normalise: #normalise, scale: #scale });
+                let (groups, scales) =
+                    ([op.groups, op.kept_groups].map(number), optional(&op.expert_scales));
+                let routing = quote!(Routing {
+                    logit_scale: #logit_scale,
+                    bias: #bias,
+                    groups: [#(#groups),*],
+                    normalise: #normalise,
+                    scale: #scale,
+                    expert_scales: #scales,
+                });
                 let [choices, weights] = [op.choices, op.weights].map(at);
                 let sizes = [experts.count, experts.active];
                 load("Route", &sizes, quote!(#routing, #logits, #choices, #weights))
@@ -119,14 +133,31 @@ impl Emitter<'_> {
                 let input = self.input(&op.input);
                 let (pair, values) = ([gate, up].map(matrix), [op.choices, op.out].map(at));
                 let activation = activation(op.activation);
-                let arguments = quote!(#input, [#(#pair),*], #activation, [#(#values),*]);
+                let biases = op.biases.iter().flatten().map(vector);
+                let matrices = quote!([#(#pair),*], &[#(#biases),*]);
+                let arguments = quote!(#input, #matrices, #activation, [#(#values),*]);
                 load("ExpertsUp", &[hidden, gate.rows, experts.count, experts.active], arguments)
             }
             Op::ExpertsDown(op @ ExpertsDown { experts, down, .. }) => {
-                let values = [op.input, op.choices, op.weights, op.parts, RESIDUAL].map(at);
+                let values = [op.input, op.choices, op.weights, op.parts, op.out].map(at);
                 let sizes = [hidden, down.columns, experts.count, experts.active];
-                let down = matrix(down);
-                load("ExpertsDown", &sizes, quote!(#down, [#(#values),*]))
+                let (down, bias, adds) =
+                    (matrix(down), op.bias.iter().map(vector), op.out == RESIDUAL);
+                load("ExpertsDown", &sizes, quote!(#down, &[#(#bias),*], [#(#values),*], #adds))
+            }
+            Op::Convolve(op) => {
+                let (input, out, store) = (self.view(&op.input), at(op.out), store(op.store));
+                let (sizes, taps) =
+                    ([op.input.width, op.taps.len() as u64], op.taps.iter().map(vector));
+                load("Convolve", &sizes, quote!([#(#taps),*], [#input, #out], #store))
+            }
+            Op::Delta(op) => {
+                let Store { heads, dim, .. } = block.stores[op.store.0];
+                let sizes = [op.key_heads, heads, op.key_dim, dim / op.key_dim];
+                let values =
+                    [at(op.input), self.view(&op.step), self.view(&op.strength), at(op.out)];
+                let (vectors, store) = ([&op.rate, &op.step_bias].map(vector), store(op.store));
+                load("Delta", &sizes, quote!([#(#vectors),*], [#(#values),*], #store))
             }
         }
     }
@@ -139,8 +170,21 @@ impl Emitter<'_> {
                 quote!(Normalise(#norm))
             }
             Function::Gate(by, up) => {
+                let is_narrow = self.graph.values[up.value.0].element != Element::F32;
                 let (activation, up) = (activation(*by), self.view(up));
-                quote!(Gate(#activation, #up))
+                quote!(Gate { by: #activation, up: #up, is_narrow: #is_narrow })
+            }
+            Function::Add(other) => {
+                let other = self.view(other);
+                quote!(Add(#other))
+            }
+            Function::Weigh(by) => {
+                let by = self.view(by);
+                quote!(Weigh(#by))
+            }
+            Function::Scale(by) => {
+                let by = vector(by);
+                quote!(Scale(#by))
             }
         };
         let how = match (*out == RESIDUAL, self.graph.values[out.0].element == Element::F32) {
@@ -157,7 +201,8 @@ impl Emitter<'_> {
         let [query, out] = [op.query, op.out].map(|value| self.at(value));
         let [keys, values] = [op.keys, op.values].map(store);
         if Form::of(block, op.keys) != Form::Rows {
-            let arguments = quote!(#scale, [#query, #out], [#keys, #values]);
+            let (cap, sinks) = (option(op.cap), optional(&op.sinks));
+            let arguments = quote!((#scale, #cap), #sinks, [#query, #out], [#keys, #values]);
             return load("Attention", &[op.heads, kv_heads, dim], arguments);
         }
         let selection = option(op.selection.map(|value| {
@@ -184,13 +229,13 @@ impl Emitter<'_> {
                 let arguments = quote!(#input, [#(#pair),*], #by, #out);
                 load("Gate", &[inputs, outputs / 2], arguments)
             }
-            Epilogue::Qkv(Qkv { heads, norms, rotation, query, keys, values }) => {
+            Epilogue::Qkv(Qkv { heads, norms, value_norm, rotation, query, keys, values }) => {
                 let norms = norms.as_ref().map(|norms| norms.each_ref().map(norm));
                 let norms = option(norms.map(|[query, key]| quote!([#query, #key])));
+                let value_norm = option(*value_norm);
                 let (rotation, query) = (self.rotation(rotation), self.at(*query));
                 let (shape, stores) = (block.stores[keys.0], [*keys, *values].map(store));
-                let arguments =
-                    quote!(#input, #matrices, #norms, #rotation, #query, [#(#stores),*]);
+                let arguments = quote!(#input, #matrices, (#norms, #value_norm), #rotation, #query, [#(#stores),*]);
                 load("Qkv", &[inputs, *heads, shape.heads, shape.dim], arguments)
             }
         }

@@ -7,7 +7,7 @@ use plimsoll_cuda_program::Argument::{self, Scratch};
 use plimsoll_cuda_program::{Count, Element, Extent, Values, wire};
 use plimsoll_ir::{self as ir, Block};
 
-use super::builder::{ALWAYS, Builder, Call, at};
+use super::builder::{ALWAYS, Builder, Call, at, optional};
 use super::kernel::{File, Instance, shape};
 
 /// Decode blocks loop over their work. This many fill an H100 several times over.
@@ -81,6 +81,7 @@ impl Builder<'_> {
             selection: given.selection.map(|selection| self.value(selection)),
         };
         let [query, out] = [given.query, given.out].map(|value| at(self.value(value)));
+        let sinks = given.sinks.as_ref().map(|sinks| self.vector(sinks));
         let group = op.heads / op.kv_heads;
         let top_k = op.selection.map(|selection| selection.width);
         let most_keys = top_k.unwrap_or(u64::MAX).min(self.context);
@@ -109,7 +110,10 @@ impl Builder<'_> {
                 ROW_WIDTH = self.row_width(),
                 TOP_K = top_k.unwrap_or(0),
                 WINDOW = keys.keep,
-                SCALE = given.scale * LOG2_E,
+                CAP = given.cap.unwrap_or(0.0),
+                CAPPED_SCALE = given.scale,
+                SCALE = given.cap.map_or(given.scale, |_| 1.0) * LOG2_E,
+                SINKS = sinks.is_some(),
                 SPLIT = split,
                 SEGMENTS = segments,
                 KEYS = geometry.keys,
@@ -125,7 +129,11 @@ impl Builder<'_> {
             let mut arguments =
                 vec![self.count(count), Scratch(works), Scratch(self.buffers.pages)];
             arguments.extend(self.cache());
-            arguments.extend([query, op.selection.map_or(Argument::Number(0), at)]);
+            arguments.extend([
+                query,
+                op.selection.map_or(Argument::Number(0), at),
+                optional(sinks),
+            ]);
             arguments.extend([out, at(partials), Scratch(self.buffers.tickets)]);
             self.launch(label, instance, Call { count, when: ALWAYS, blocks, across, arguments });
         }

@@ -171,6 +171,8 @@ impl<'a> Builder<'a> {
                 ir::Op::Route(op) => self.route(op),
                 ir::Op::ExpertsUp(op) => self.experts_up(op),
                 ir::Op::ExpertsDown(op) => self.experts_down(op),
+                ir::Op::Convolve(op) => self.convolve(block, op),
+                ir::Op::Delta(op) => self.delta(block, op),
             }
             self.end_op();
         }

@@ -5,7 +5,7 @@ use plimsoll_cuda_program::Argument::{self, Scratch};
 use plimsoll_cuda_program::{
     Address, Count, Element, Extent, Matrix, Order, STRIP, Values, Weight, wire,
 };
-use plimsoll_ir::RESIDUAL;
+use plimsoll_ir::{Keep, RESIDUAL};
 
 use super::builder::{ALWAYS, Builder, Call, at};
 use super::kernel::{File, Instance, shape};
@@ -22,7 +22,7 @@ impl Builder<'_> {
         [
             ("scrub_pages", "Scrub", 6),
             ("discard_rows", "Discard", 6),
-            ("transfer_pages", "Transfer", 8),
+            ("transfer_pages", "Transfer", 9),
         ]
         .map(|(label, template, fields)| {
             let parameter_bytes = 8 * (fields + wire::PAGES_A_LAUNCH as u64);
@@ -40,13 +40,26 @@ impl Builder<'_> {
             }
             let (spans, bad) = (self.buffers.groups[group].spans, Scratch(self.buffers.bad));
             let mut arguments = vec![self.count(Count::Spans)];
-            arguments.extend([enabled, spans, self.buffers.pages].map(Scratch));
+            let pages = (keep != Keep::Latest).then_some(self.buffers.pages);
+            arguments.extend([enabled, spans].into_iter().chain(pages).map(Scratch));
             arguments.extend([Argument::Stamps(group), Argument::Layers(group), bad]);
-            let kept = keep.most_pages(Tokens(self.context), Tokens(1), Tokens(1024)).0;
-            let call =
-                Call { count: Count::Spans, across: [kept.min(64), 1], ..Call::rows(1, arguments) };
-            let instance = Instance::new(File::Pages, "CheckStamps", 128, shape![WINDOW = keep]);
-            self.launch("check_stamps", instance, call);
+            let call = Call { count: Count::Spans, ..Call::rows(1, arguments) };
+            match keep {
+                Keep::Latest => {
+                    let instance = Instance::new(File::States, "CheckStates", 128, String::new());
+                    self.launch("check_states", instance, call);
+                }
+                Keep::All | Keep::Last(_) => {
+                    let kept = keep.most_pages(Tokens(self.context), Tokens(1), Tokens(1024)).0;
+                    let instance =
+                        Instance::new(File::Pages, "CheckStamps", 128, shape![WINDOW = keep]);
+                    self.launch(
+                        "check_stamps",
+                        instance,
+                        Call { across: [kept.min(64), 1], ..call },
+                    );
+                }
+            }
         }
         self.end_op();
 
@@ -74,7 +87,8 @@ impl Builder<'_> {
             table.unwrap_or_else(|| self.stacked(&[&self.graph.embedding], 1, Order::Plain));
         let out = self.value(RESIDUAL);
         let threads = (out.width / 2).next_multiple_of(32).min(512);
-        let instance = Instance::new(File::Embed, "Embed", threads, shape![COLUMNS = out.width]);
+        let shape = shape![COLUMNS = out.width, SCALE = self.graph.embedding_scale];
+        let instance = Instance::new(File::Embed, "Embed", threads, shape);
         let arguments = vec![
             self.count(Count::Rows),
             Scratch(self.paged().rows),
@@ -94,7 +108,14 @@ impl Builder<'_> {
         let input =
             Input { values: self.value(RESIDUAL), norm: Some(self.norm(&graph.final_norm)) };
         let logits = self.temporary(self.batch, stride, Element::F32);
-        let epilogue = Operand::writing("Store", logits, logits.stride);
+        let mut epilogue = Operand::writing("Store", logits, logits.stride);
+        if let Some(cap) = graph.logit_cap {
+            epilogue = Operand {
+                template: "Capped",
+                shape: epilogue.shape + &shape![CAP = cap],
+                ..epilogue
+            };
+        }
         let product = Product { label: "logits", matrix: &matrix, used: 1, bias: None, epilogue };
         self.multiply(&product, input, Count::Samples);
         self.end_op();

@@ -40,17 +40,22 @@ impl Builder<'_> {
 
     pub(super) fn route(&mut self, op: &Route) {
         let (experts, logits) = (op.experts, self.view(op.logits));
-        let bias = op.bias.as_ref().map(|bias| self.vector(bias));
+        let [bias, scales] =
+            [&op.bias, &op.expert_scales].map(|it| it.as_ref().map(|it| self.vector(it)));
         let [choices, weights] = [op.choices, op.weights].map(|value| at(self.value(value)));
         let counts = shape![EXPERTS = experts.count, ACTIVE = experts.active];
         let shape = shape![
             IN_STRIDE = logits.stride,
+            LOGIT_SCALE = op.logit_scale,
             SIGMOID = bias.is_some(),
+            GROUPS = op.groups,
+            KEPT_GROUPS = op.kept_groups,
+            EXPERT_SCALES = scales.is_some(),
             NORMALISE = op.normalise,
             SCALE = op.scale,
         ];
         let rows = self.count(Count::Rows);
-        let arguments = vec![rows, at(logits), optional(bias), choices, weights];
+        let arguments = vec![rows, at(logits), optional(bias), optional(scales), choices, weights];
         let instance = Instance::new(File::Experts, "Route", 128, counts.clone() + &shape);
         self.launch("route", instance, Call::rows(4, arguments));
 
@@ -71,12 +76,14 @@ impl Builder<'_> {
         let (experts, width) = (op.experts, op.gate.rows);
         let (input, out) = (self.input(&op.input), self.value(op.out));
         let matrix = self.stacked(&[&op.gate, &op.up], experts.count, Order::Halves(2 * width));
+        let bias = |biases: &[_; 2]| self.vectors(&biases.each_ref(), experts.count, matrix.order);
+        let bias = op.biases.as_ref().map(bias).map(|bias| bias.address);
         let values = match input.norm {
             Some(_) => self.normalise(input, Count::Rows, 1),
             None => input.values,
         };
         let (used, epilogue) = (experts.active, Operand::gating(op.activation, out, width));
-        let product = Product { label: "experts_up", matrix: &matrix, used, bias: None, epilogue };
+        let product = Product { label: "experts_up", matrix: &matrix, used, bias, epilogue };
         self.routed(experts, &product, values, used);
     }
 
@@ -85,15 +92,16 @@ impl Builder<'_> {
         let [input, weights, parts] = [op.input, op.weights, op.parts].map(|id| self.value(id));
         let matrix = self.stacked(&[down], experts.count, Order::Plain);
         let (used, epilogue) = (experts.active, Operand::writing("Store", parts, down.rows));
-        let product =
-            Product { label: "experts_down", matrix: &matrix, used, bias: None, epilogue };
+        let bias =
+            op.bias.as_ref().map(|it| self.vectors(&[it], experts.count, Order::Plain).address);
+        let product = Product { label: "experts_down", matrix: &matrix, used, bias, epilogue };
         self.routed(experts, &product, Values { stride: down.columns, ..input }, 1);
 
-        let residual = self.value(RESIDUAL);
-        let shape = shape![ACTIVE = used, WIDTH = residual.width];
-        let threads = (residual.width / 4).next_multiple_of(32).min(128);
-        let arguments = vec![self.count(Count::Rows), at(parts), at(weights), at(residual)];
-        let across = [residual.width.div_ceil(4 * threads), 1];
+        let out = self.value(op.out);
+        let shape = shape![ACTIVE = used, WIDTH = out.width, ADDS = op.out == RESIDUAL];
+        let threads = (out.width / 4).next_multiple_of(32).min(128);
+        let arguments = vec![self.count(Count::Rows), at(parts), at(weights), at(out)];
+        let across = [out.width.div_ceil(4 * threads), 1];
         let instance = Instance::new(File::Experts, "Combine", threads, shape);
         self.launch("combine_experts", instance, Call { across, ..Call::rows(1, arguments) });
     }

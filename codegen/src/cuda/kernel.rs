@@ -40,7 +40,8 @@ files! {
     Qkv "qkv.cu" [Step];
     Stream "matmul_stream.cu" [Operands, Qkv];
     Tiled "matmul_tiled.cu" [Operands, Qkv];
-    Attention "attention.cu" [Step];
+    Attention "attention.cu" [Step, Activation];
+    States "states.cu" [Step, Activation];
     Experts "experts.cu" [Operands];
     Latent "latent.cu" [Rope];
     Select "select.cu" [Step, Threshold];
@@ -73,7 +74,11 @@ impl Constant for f32 {
 
 impl Constant for Activation {
     fn literal(self) -> (&'static str, String) {
-        ("Activation", format!("Activation::{self:?}"))
+        let name = match self {
+            Activation::Clamped(_) => "Clamped".to_owned(),
+            Activation::Silu | Activation::Gelu | Activation::Sigmoid => format!("{self:?}"),
+        };
+        ("Activation", format!("Activation::{name}"))
     }
 }
 
@@ -99,6 +104,12 @@ macro_rules! shape {
     }};
 }
 pub(super) use shape;
+
+/// The constants of `gated`.
+pub(super) fn gating(activation: Activation) -> String {
+    let limit = if let Activation::Clamped(limit) = activation { limit } else { 0.0 };
+    shape![ACTIVATION = activation, LIMIT = limit]
+}
 
 /// A template with its constants.
 #[derive(Clone, Debug, PartialEq, Eq)]

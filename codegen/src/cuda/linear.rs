@@ -27,7 +27,10 @@ impl Builder<'_> {
             }
             Epilogue::Qkv(qkv) => {
                 let order = match qkv.rotation.pairing {
-                    Pairing::Halves => Order::Halves(block.stores[qkv.keys.0].dim),
+                    Pairing::Halves => Order::FirstHalves {
+                        run: block.stores[qkv.keys.0].dim,
+                        halved: 2 * qkv.rotation.frequencies.len() as u64,
+                    },
                     Pairing::Neighbours => Order::Plain,
                 };
                 ("qkv", order, self.qkv(block, qkv))
@@ -38,8 +41,8 @@ impl Builder<'_> {
         let (input, matrix) = (self.input(&op.input), &self.stacked(&matrices, 1, order));
         let bias = (!biases.is_empty()).then(|| self.vectors(&biases, 1, order).address);
         let product = Product { label, matrix, used: 1, bias, epilogue };
-        if let Epilogue::Qkv(Qkv { norms: Some(norms), keys, .. }) = &op.epilogue {
-            self.normalised_heads(product, input, norms, block.stores[keys.0].dim);
+        if let Epilogue::Qkv(Qkv { norms: Some(norms), value_norm, keys, .. }) = &op.epilogue {
+            self.normalised_heads(product, input, (norms, *value_norm), block.stores[keys.0].dim);
         } else {
             self.multiply(&product, input, Count::Rows);
         }
@@ -50,14 +53,19 @@ impl Builder<'_> {
         &mut self,
         mut product: Product,
         input: Input,
-        norms: &[Norm; 2],
+        (norms, value_eps): (&[Norm; 2], Option<f32>),
         dim: u64,
     ) {
         let sums = self.temporary(self.chunk, product.matrix.rows, Element::F32);
         let epilogue =
             std::mem::replace(&mut product.epilogue, Operand::writing("Store", sums, sums.stride));
         self.multiply(&product, input, Count::Rows);
-        let shape = epilogue.shape + &shape![QUERY_EPS = norms[0].eps, KEY_EPS = norms[1].eps];
+        let shape = epilogue.shape
+            + &shape![
+                QUERY_EPS = norms[0].eps,
+                KEY_EPS = norms[1].eps,
+                VALUE_EPS = value_eps.unwrap_or(0.0)
+            ];
         let mut arguments = vec![self.count(Count::Rows), at(sums)];
         arguments.extend(norms.iter().map(|norm| Argument::Weight(self.vector(&norm.gain))));
         arguments.extend(epilogue.fields);
@@ -83,6 +91,7 @@ impl Builder<'_> {
             HEADS = qkv.heads,
             KV_HEADS = keys.heads,
             HEAD_DIM = keys.dim,
+            TURNING = 2 * qkv.rotation.frequencies.len() as u64,
             ROW_WIDTH = self.row_width(),
             NEIGHBOURS = qkv.rotation.pairing == Pairing::Neighbours,
         ];

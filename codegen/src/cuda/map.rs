@@ -1,26 +1,38 @@
 //! A function of one row that no matmul has taken in.
 
 use plimsoll_cuda_program::{Argument, Count, Element};
-use plimsoll_ir::{Function, Map, RESIDUAL};
+use plimsoll_ir::{Function, Map, RESIDUAL, View};
 
 use super::builder::{Builder, Call, at};
-use super::kernel::{File, Instance, shape};
+use super::kernel::{File, Instance, gating, shape};
 
 impl Builder<'_> {
     pub(super) fn map(&mut self, op: &Map) {
         let (input, out) = (self.view(op.input), self.value(op.out));
-        let (function, own, field) = match &op.function {
-            Function::Copy => ("Copy", String::new(), Argument::Number(0)),
+        let mut width = input.width;
+        let other = |view: &View| {
+            let other = self.view(*view);
+            (
+                shape![OTHER_STRIDE = other.stride, OTHER_NARROW = other.format != Element::F32],
+                at(other),
+            )
+        };
+        let (function, (own, field)) = match &op.function {
+            Function::Copy => ("Copy", (String::new(), Argument::Number(0))),
             Function::Normalise(norm) => {
-                ("Normalised", shape![EPS = norm.eps], Argument::Weight(self.vector(&norm.gain)))
+                width = norm.gain.length;
+                ("Normalised", (shape![EPS = norm.eps], Argument::Weight(self.vector(&norm.gain))))
             }
             Function::Gate(activation, up) => {
-                let up = self.view(*up);
-                ("Gated", shape![ACTIVATION = *activation, UP_STRIDE = up.stride], at(up))
+                let (shape, field) = other(up);
+                ("Gated", (shape + &gating(*activation), field))
             }
+            Function::Add(view) => ("Added", other(view)),
+            Function::Weigh(view) => ("Weighed", other(view)),
+            Function::Scale(by) => ("Scaled", (String::new(), Argument::Weight(self.vector(by)))),
         };
         let shape = shape![
-            WIDTH = input.width,
+            WIDTH = width,
             IN_STRIDE = input.stride,
             OUT_STRIDE = out.stride,
             NARROW = out.format != Element::F32,
@@ -34,7 +46,7 @@ impl Builder<'_> {
         self.launch(
             &format!("map_{}", function.to_lowercase()),
             instance,
-            Call::rows(1, arguments),
+            Call { across: [input.width / width, 1], ..Call::rows(1, arguments) },
         );
     }
 }

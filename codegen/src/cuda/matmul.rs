@@ -9,7 +9,7 @@ use plimsoll_cuda_program::{
 use plimsoll_ir::{self as ir, Precision};
 
 use super::builder::{Builder, Call, at, optional};
-use super::kernel::{File, Instance, shape};
+use super::kernel::{File, Instance, gating, shape};
 
 /// Warps that keep about 6 MB of weights in flight, twice what an H100's memory needs to stay busy.
 const BUSY_WARPS: u64 = 768;
@@ -67,7 +67,7 @@ impl Operand {
     /// The same, of the first half of a matrix's outputs gating the second.
     pub fn gating(activation: ir::Activation, out: Values, stride: u64) -> Operand {
         let plain = Operand::writing("Gate", out, stride);
-        Operand { shape: plain.shape + &shape![ACTIVATION = activation], ..plain }
+        Operand { shape: plain.shape + &gating(activation), ..plain }
     }
 }
 

@@ -16,6 +16,7 @@ mod matmul;
 mod nvrtc;
 mod records;
 mod stages;
+mod states;
 
 use builder::{Built, build};
 use plimsoll_capacity::Bytes;

@@ -4,7 +4,7 @@ use plimsoll_capacity::{Group, Tokens};
 use plimsoll_cuda_program::wire::{self, Buffers, Paged, Record};
 use plimsoll_cuda_program::{ALIGNMENT, Count};
 use plimsoll_dsl::plan::Target;
-use plimsoll_ir::{Graph, Op};
+use plimsoll_ir::{Graph, Keep, Op};
 
 /// Takes `bytes` from `top`.
 pub(super) fn take(top: &mut u64, bytes: u64) -> u64 {
@@ -28,11 +28,16 @@ pub(super) fn buffers(graph: &Graph, target: &Target, context: u64) -> Buffers {
         bad: records(batch, 1),
         counts: records(1, Count::KINDS + 1),
         samples: records(batch, wire::Sample::WORDS),
-        groups: Vec::from_iter(graph.groups().iter().map(|_| Paged {
-            spans: records(batch, wire::Span::WORDS),
-            rows: records(chunk, wire::Row::WORDS),
-            tiles: records(batch + tiles, wire::Work::WORDS),
-            splits: records(batch * u64::from(segments), wire::Work::WORDS),
+        groups: Vec::from_iter(graph.groups().into_iter().map(|keep| match keep {
+            Keep::All | Keep::Last(_) => Paged {
+                spans: records(batch, wire::Span::WORDS),
+                rows: records(chunk, wire::Row::WORDS),
+                tiles: records(batch + tiles, wire::Work::WORDS),
+                splits: records(batch * u64::from(segments), wire::Work::WORDS),
+            },
+            Keep::Latest => {
+                Paged { spans: records(batch, wire::Course::WORDS), ..Paged::default() }
+            }
         })),
         pages: records(batch * pages, wire::PageRef::WORDS),
         adjustments: records(wire::adjustments(vocab as u32) as u64, wire::Adjustment::WORDS),

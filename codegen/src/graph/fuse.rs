@@ -44,10 +44,16 @@ fn inputs(op: &mut Op) -> (Option<&mut Input>, Vec<&mut View>) {
         Op::Linear(Linear { input, .. }) | Op::ExpertsUp(ExpertsUp { input, .. }) => {
             (Some(input), vec![])
         }
-        Op::Map(Map { input, function: Function::Gate(_, up), .. }) => (None, vec![input, up]),
+        Op::Map(Map { input, function, .. }) => match function {
+            Function::Gate(_, other) | Function::Add(other) | Function::Weigh(other) => {
+                (None, vec![input, other])
+            }
+            Function::Copy | Function::Normalise(_) | Function::Scale(_) => (None, vec![input]),
+        },
         Op::Select(Select { query, weights, .. }) => (None, vec![query, weights]),
-        Op::Map(Map { input: view, function: Function::Copy | Function::Normalise(_), .. })
-        | Op::Write(Write { input: view, .. })
+        Op::Delta(Delta { step, strength, .. }) => (None, vec![step, strength]),
+        Op::Write(Write { input: view, .. })
+        | Op::Convolve(Convolve { input: view, .. })
         | Op::Absorb(Absorb { query: view, .. })
         | Op::Route(Route { logits: view, .. }) => (None, vec![view]),
         Op::Attention(_) | Op::Expand(_) | Op::ExpertsDown(_) => (None, vec![]),
@@ -96,7 +102,10 @@ impl Fuser<'_> {
     /// Makes `map` the prologue or the epilogue of matmuls, if it can be.
     fn fold(&mut self, &Map { input, ref function, out }: &Map, later: &[Op]) -> bool {
         let (sums, epilogue) = match function {
-            Function::Normalise(norm) if is_only_multiplied(input.value, out, later) => {
+            Function::Normalise(norm)
+                if norm.gain.length == input.width
+                    && is_only_multiplied(input.value, out, later) =>
+            {
                 let view = self.resolve(input);
                 self.norms.push((out, Input { view, norm: Some(norm.clone()) }));
                 return true;
@@ -105,7 +114,12 @@ impl Fuser<'_> {
             Function::Gate(activation, up) if out != RESIDUAL => {
                 (vec![input, *up], Epilogue::Gate(*activation, out))
             }
-            Function::Copy | Function::Normalise(_) | Function::Gate(..) => return false,
+            Function::Copy
+            | Function::Normalise(_)
+            | Function::Gate(..)
+            | Function::Add(_)
+            | Function::Weigh(_)
+            | Function::Scale(_) => return false,
         };
         let is_summed = |one: &Pending| sums.iter().any(|view| view.value == one.out);
         let found: Vec<_> = self.pending.iter().filter(|one| is_summed(one)).collect();
@@ -133,16 +147,19 @@ impl Fuser<'_> {
         }
     }
 
-    /// Emits a pending matmul, joined with its siblings.
+    /// Emits a pending matmul, joined with its siblings. Only the last of them can be ragged.
     fn store(&mut self, index: usize) {
-        let siblings: Vec<_> =
-            self.pending.iter().map(|it| it.joins(&self.pending[index])).collect();
-        let mut siblings = siblings.into_iter();
-        let joined: Vec<_> =
-            self.pending.extract_if(.., |_| siblings.next() == Some(true)).collect();
+        let is_ragged = |it: &Pending| !it.part.matrix.rows.is_multiple_of(32);
+        let (wanted, pending) = (&self.pending[index], &self.pending);
+        let ragged =
+            [wanted].into_iter().chain(pending).find(|it| it.joins(wanted) && is_ragged(it));
+        let is_joined = |it: &&Pending| it.joins(wanted) && !is_ragged(it);
+        let outs: Vec<_> =
+            pending.iter().filter(is_joined).chain(ragged).map(|it| it.out).collect();
+        let mut joined: Vec<_> = self.pending.extract_if(.., |it| outs.contains(&it.out)).collect();
+        joined.sort_by_key(is_ragged);
         let (value, mut offset) = (ValueId(self.values.len()), 0);
         for one in &joined {
-            assert!(offset % 32 == 0, "a ragged matrix was lowered before its siblings");
             let width = one.part.matrix.rows;
             self.moved.push((one.out, View { value, offset, width }));
             offset += width;

@@ -1,11 +1,13 @@
 //! Lowers a model's blocks to ops, one for each thing that they do.
 
-use plimsoll_dsl::model::{self, Ffn, Grouped, Keys, Latent, Layer, Model, Routing};
+mod attention;
+mod ffn;
+mod latent;
+
+use plimsoll_dsl::model::{self, Ffn, Layer, Model};
 use plimsoll_dsl::plan::{Target, WeightFormat};
 use plimsoll_dsl::tensors::Tensor;
 use plimsoll_ir::*;
-
-use super::rope::rotation;
 
 /// `model` at `target`'s precision and weight format, before fusion. Both backends can run it.
 pub fn unfused(model: &Model, target: &Target) -> Graph {
@@ -27,10 +29,12 @@ pub fn unfused(model: &Model, target: &Target) -> Graph {
         precision: target.precision,
         selection: lowering.selection,
         embedding: table(Tensor::Embedding),
+        embedding_scale: model.embedding_scale as f32,
         blocks,
         layers,
-        final_norm: lowering.norm(Tensor::FinalNorm, model.hidden.into(), model.norm_eps),
+        final_norm: lowering.norm(Tensor::FinalNorm, model.hidden.into()),
         head: table(if model.tied_head { Tensor::Embedding } else { Tensor::Head }),
+        logit_cap: model.logit_cap.map(|cap| cap as f32),
         values: lowering.values,
     }
 }
@@ -49,194 +53,68 @@ struct Lowering<'a> {
 
 impl Lowering<'_> {
     fn layer(&mut self, layer: &Layer) -> Block {
-        let input =
-            self.normalise(self.whole(RESIDUAL), Tensor::AttentionNorm, self.model.norm_eps);
-        match &layer.attention {
-            model::Attention::Grouped(grouped) => self.grouped(grouped, input),
-            model::Attention::Latent(latent) => self.latent(latent, input),
-        }
-        let input = self.normalise(self.whole(RESIDUAL), Tensor::FfnNorm, self.model.norm_eps);
+        let input = self.normalise(self.whole(RESIDUAL), Tensor::AttentionNorm);
+        let out = match &layer.attention {
+            model::Attention::Grouped(block) => self.grouped(block, input),
+            model::Attention::Latent(block) => self.latent(block, input),
+            model::Attention::DeltaNet(block) => self.delta_net(block, input),
+        };
+        self.join(out, layer.output_norms.then_some(Tensor::AttentionOutputNorm));
+
+        let input = self.normalise(self.whole(RESIDUAL), Tensor::FfnNorm);
+        let norm = layer.output_norms.then_some(Tensor::FfnOutputNorm);
         match layer.ffn {
             Ffn::Gated { activation, width } => {
-                self.gated(input, activation, [Tensor::Gate, Tensor::Up, Tensor::Down], width)
+                let out = self.dense(input, activation, width.into());
+                self.join(out, norm);
             }
-            Ffn::Experts(experts) => self.experts(experts, input),
+            Ffn::Experts(block) => self.experts(block, input, norm),
+        }
+
+        if layer.stored_scale {
+            // What a map gives the residual stream is added to it.
+            let by = Vector { offset: -1.0, ..self.parameter(Tensor::StoredScale, 1) };
+            let (input, function) = (self.whole(RESIDUAL), Function::Scale(by));
+            self.ops.push(Op::Map(Map { input, function, out: RESIDUAL }));
         }
         Block { ops: std::mem::take(&mut self.ops), stores: std::mem::take(&mut self.stores) }
     }
 
-    fn grouped(&mut self, block: &Grouped, input: ValueId) {
-        let [heads, kv_heads, dim] = [block.heads, block.kv_heads, block.head_dim].map(u64::from);
-        // A window that the context never fills keeps all.
-        let keep = block.sliding_window.filter(|&rows| rows < self.target.context.0);
-        let keep = keep.map_or(Keep::All, Keep::Last);
-        let [keys, values] = [(); 2].map(|()| self.store(kv_heads, dim, keep));
-        let parts = [(Tensor::Query, heads), (Tensor::Key, kv_heads), (Tensor::Value, kv_heads)]
-            .map(|(tensor, count)| self.projection(input, tensor, count * dim, block.qkv_bias));
-        let norms = block.qk_norm.then(|| {
-            [Tensor::QueryNorm, Tensor::KeyNorm]
-                .map(|gain| self.norm(gain, dim, self.model.norm_eps))
-        });
-        let rotation = rotation(&block.rope, block.head_dim);
-        let query = self.value("query", heads * dim, self.narrow);
-        let epilogue = Epilogue::Qkv(Qkv { heads, norms, rotation, query, keys, values });
-        self.ops.push(Op::Linear(Linear {
-            input: self.input(input),
-            parts: parts.into(),
-            epilogue,
+    /// Adds a branch's result to the residual stream, through a norm if one is given.
+    fn join(&mut self, input: View, norm: Option<Tensor>) {
+        let norm = norm.map(|gain| Function::Normalise(self.norm(gain, input.width)));
+        self.ops.push(Op::Map(Map {
+            input,
+            function: norm.unwrap_or(Function::Copy),
+            out: RESIDUAL,
         }));
-        let (out, scale) = (self.value("attended", heads * dim, self.narrow), scale(dim));
-        let selection = None;
-        let op = Attention { heads, keys, values, value_dim: dim, scale, query, selection, out };
-        self.ops.push(Op::Attention(op));
-        self.add_to_residual(out, Tensor::Output, block.output_bias);
     }
 
-    fn latent(&mut self, block: &Latent, input: ValueId) {
-        let [heads, kv_rank, nope_dim, rope_dim, value_dim] =
-            [block.heads, block.kv_rank, block.nope_dim, block.rope_dim, block.value_dim]
-                .map(u64::from);
-        let shape = LatentHeads { heads, kv_rank, nope_dim, rope_dim, value_dim };
-        let rotation = rotation(&block.rope, block.rope_dim);
-        let indexer = match block.keys {
-            Keys::Indexed(indexer) => Some(indexer),
-            Keys::All | Keys::Shared => None,
-        };
-
-        // Projections of one input come together, so that they fuse; the ragged one comes last.
-        let query_latent = self.project(input, Tensor::QueryDown, block.q_rank.into(), false);
-        let row = self.project(input, Tensor::KvDown, kv_rank + rope_dim, false);
-        let indexer = indexer.map(|indexer| {
-            let key = self.project(input, Tensor::IndexKey, indexer.head_dim.into(), false);
-            (indexer, key, self.project(input, Tensor::IndexWeights, indexer.heads.into(), false))
-        });
-        let query_latent = self.normalise(query_latent, Tensor::QueryLatentNorm, block.norm_eps);
-        let query =
-            self.project(query_latent, Tensor::QueryUp, heads * (nope_dim + rope_dim), false);
-
-        let store = self.store(1, kv_rank + rope_dim, Keep::All);
-        self.ops.push(Op::Write(Write {
-            input: row,
-            norm: self.norm(Tensor::KvLatentNorm, kv_rank, block.norm_eps),
-            bias: None,
-            turned: kv_rank,
-            rotation: rotation.clone(),
-            store,
-        }));
-        if let Some((indexer, key, weights)) = indexer {
-            self.select(&indexer, &rotation, query_latent, key, weights);
-        }
-
-        let kv_up = self.matrix(Tensor::KvUp, heads * (nope_dim + value_dim), kv_rank);
-        let out = self.value("absorbed", heads * (kv_rank + rope_dim), self.narrow);
-        self.ops.push(Op::Absorb(Absorb { shape, query, kv_up: kv_up.clone(), rotation, out }));
-        let attended = self.value("attended", heads * kv_rank, self.narrow);
-        self.ops.push(Op::Attention(Attention {
-            heads,
-            keys: store,
-            values: store,
-            value_dim: kv_rank,
-            scale: scale(nope_dim + rope_dim),
-            query: out,
-            selection: self.selection.filter(|_| block.keys != Keys::All),
-            out: attended,
-        }));
-        let out = self.value("expanded", heads * value_dim, self.narrow);
-        self.ops.push(Op::Expand(Expand { shape, input: attended, kv_up, out }));
-        self.add_to_residual(out, Tensor::Output, false);
-    }
-
-    fn select(
-        &mut self,
-        indexer: &model::Indexer,
-        rotation: &Rotation,
-        query_latent: ValueId,
-        key: View,
-        weights: View,
-    ) {
-        let rotation = Rotation { pairing: indexer.pairing, ..rotation.clone() };
-        let query =
-            self.project(query_latent, Tensor::IndexQuery, weights.width * key.width, false);
-        let store = self.store(1, key.width, Keep::All);
-        self.ops.push(Op::Write(Write {
-            input: key,
-            norm: self.norm(Tensor::IndexKeyNorm, key.width, indexer.norm_eps),
-            bias: Some(self.vector(Tensor::IndexKeyNorm, "bias", key.width)),
-            turned: 0,
-            rotation: rotation.clone(),
-            store,
-        }));
-        let top_k = indexer.top_k.into();
-        let out = self.selection.unwrap_or_else(|| self.value("selection", top_k, Element::U32));
-        self.selection = Some(out);
-        self.ops.push(Op::Select(Select { query, weights, rotation, keys: store, out }));
-    }
-
-    fn experts(&mut self, block: model::Experts, input: ValueId) {
-        let [count, active, width, hidden] =
-            [block.count, block.active, block.width, self.model.hidden].map(u64::from);
-        let (experts, activation) = (Experts { count, active }, Activation::Silu);
-        let logits = self.project(input, Tensor::Router, count, false);
-        let choices = self.value("choices", active, Element::U32);
-        let weights = self.value("choice_weights", active, Element::F32);
-        let bias = (block.routing == Routing::BiasedSigmoid)
-            .then(|| self.vector(Tensor::Router, "e_score_correction_bias", count));
-        let (normalise, scale) = (block.normalise, block.scale as f32);
-        self.ops.push(Op::Route(Route {
-            experts,
-            logits,
-            bias,
-            normalise,
-            scale,
-            choices,
-            weights,
-        }));
-
-        // So that the norm fuses, all that reads it comes before anything adds to the residual stream.
-        let out = self.value("experts_gated", active * width, self.narrow);
-        self.ops.push(Op::ExpertsUp(ExpertsUp {
-            experts,
-            input: self.input(input),
-            choices,
-            activation,
-            gate: self.matrix(Tensor::ExpertGate, width, hidden),
-            up: self.matrix(Tensor::ExpertUp, width, hidden),
-            out,
-        }));
-        if let Some(width) = block.shared_width {
-            let tensors = [Tensor::SharedGate, Tensor::SharedUp, Tensor::SharedDown];
-            self.gated(input, activation, tensors, width);
-        }
-        let down = self.matrix(Tensor::ExpertDown, hidden, width);
-        let parts = self.value("expert_parts", active * hidden, Element::F32);
-        let op = ExpertsDown { experts, input: out, choices, weights, down, parts };
-        self.ops.push(Op::ExpertsDown(op));
-    }
-
-    fn gated(&mut self, input: ValueId, by: Activation, [gate, up, down]: [Tensor; 3], width: u32) {
-        let [gate, up] = [gate, up].map(|tensor| self.project(input, tensor, width.into(), false));
-        let out = self.value("gated", width.into(), self.narrow);
-        self.ops.push(Op::Map(Map { input: gate, function: Function::Gate(by, up), out }));
-        self.add_to_residual(out, down, false);
-    }
-
-    fn add_to_residual(&mut self, input: ValueId, tensor: Tensor, bias: bool) {
-        let input = self.project(input, tensor, self.model.hidden.into(), bias);
-        self.ops.push(Op::Map(Map { input, function: Function::Copy, out: RESIDUAL }));
-    }
-
-    fn normalise(&mut self, input: View, gain: Tensor, eps: f64) -> ValueId {
-        let out = self.value("normalised", input.width, self.narrow);
-        let function = Function::Normalise(self.norm(gain, input.width, eps));
+    fn map(&mut self, name: &str, input: View, function: Function, element: Element) -> View {
+        let out = self.value(name, input.width, element);
         self.ops.push(Op::Map(Map { input, function, out }));
-        out
+        self.whole(out)
+    }
+
+    /// For matmuls, by one of the model's own norms.
+    fn normalise(&mut self, input: View, gain: Tensor) -> ValueId {
+        self.normalise_by(input, self.norm(gain, input.width))
+    }
+
+    fn normalise_by(&mut self, input: View, norm: Norm) -> ValueId {
+        self.map("normalised", input, Function::Normalise(norm), self.narrow).value
     }
 
     fn project(&mut self, input: ValueId, tensor: Tensor, rows: u64, bias: bool) -> View {
-        let value = self.value(tensor.key(), rows.next_multiple_of(32), Element::F32);
-        let (parts, input) = (vec![self.projection(input, tensor, rows, bias)], self.input(input));
+        self.multiply(input, tensor, self.projection(input, tensor, rows, bias))
+    }
+
+    fn multiply(&mut self, input: ValueId, tensor: Tensor, part: Projection) -> View {
+        let width = part.matrix.rows;
+        let value = self.value(tensor.key(), width.next_multiple_of(32), Element::F32);
+        let (parts, input) = (vec![part], self.input(input));
         self.ops.push(Op::Linear(Linear { input, parts, epilogue: Epilogue::Store(value) }));
-        View { value, offset: 0, width: rows }
+        View { value, offset: 0, width }
     }
 
     fn projection(&self, input: ValueId, tensor: Tensor, rows: u64, bias: bool) -> Projection {
@@ -244,8 +122,10 @@ impl Lowering<'_> {
         Projection { matrix, bias: bias.then(|| self.vector(tensor, "bias", rows)) }
     }
 
+    /// A state is held as it is computed, or the end of a step would be a rounding.
     fn store(&mut self, heads: u64, dim: u64, keep: Keep) -> StoreId {
-        self.stores.push(Store { heads, dim, encoding: Encoding::plain(self.narrow), keep });
+        let element = if keep == Keep::Latest { Element::F32 } else { self.narrow };
+        self.stores.push(Store { heads, dim, encoding: Encoding::plain(element), keep });
         StoreId(self.stores.len() - 1)
     }
 
@@ -278,12 +158,31 @@ impl Lowering<'_> {
         Vector::whole(format!("{}.{ending}", self.model.tensors.stem(tensor)), length)
     }
 
-    fn norm(&self, gain: Tensor, length: u64, eps: f64) -> Norm {
+    /// A tensor whose name has no ending.
+    fn parameter(&self, tensor: Tensor, length: u64) -> Vector {
+        Vector::whole(self.model.tensors.stem(tensor), length)
+    }
+
+    fn norm(&self, gain: Tensor, length: u64) -> Norm {
+        let model::Rms { eps, offset } = self.model.norm;
+        let plain = self.plain_norm(gain, length, eps);
+        Norm { gain: Vector { offset: offset as f32, ..plain.gain }, ..plain }
+    }
+
+    /// One that multiplies by its weight, whatever the model's own do.
+    fn plain_norm(&self, gain: Tensor, length: u64, eps: f64) -> Norm {
         Norm { gain: self.vector(gain, "weight", length), eps: eps as f32 }
     }
 }
 
-/// What attention multiplies the scores of keys of this size by.
-fn scale(key_dim: u64) -> f32 {
-    (key_dim as f32).sqrt().recip()
+/// `whole`, as that part of its tensor.
+fn within(whole: Projection, part: Part) -> Projection {
+    let bias =
+        whole.bias.map(|bias| Vector { part: Some(Part { transposed: false, ..part }), ..bias });
+    Projection { matrix: Matrix { part: Some(part), ..whole.matrix }, bias }
+}
+
+/// What attention multiplies the scores of keys of this size by, unless a spec gives its `own`.
+fn scale(own: Option<f64>, key_dim: u64) -> f32 {
+    own.map_or((key_dim as f32).sqrt().recip(), |own| own as f32)
 }

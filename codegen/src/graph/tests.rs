@@ -11,7 +11,11 @@ use super::{fuse, fused, unfused};
 
 fn plans() -> Vec<Plan> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let specs = ["tests/fixtures/specs/cpu.plim", "models/glm-5-3/deployment.plim"];
+    let specs = [
+        "tests/fixtures/specs/cpu.plim",
+        "tests/fixtures/specs/more_cpu.plim",
+        "models/glm-5-3/deployment.plim",
+    ];
     specs.iter().flat_map(|spec| crate::load(&root.join(spec)).unwrap()).collect()
 }
 
@@ -100,7 +104,7 @@ fn fusion_changes_no_result() {
         assert_alike(&graph(plan), &unfused(&plan.model, &plan.workers[0].target), &plan.name);
         count + 1
     });
-    assert!(checked >= 7);
+    assert!(checked >= 15);
 }
 
 #[test]

@@ -18,11 +18,13 @@ const MAX_KINDS: usize = 16;
 const MAX_SLIDING_WINDOWS: usize = plimsoll_capacity::MAX_GROUPS - 2;
 
 /// What the blocks so far say of one layer.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct Draft {
     attention: Option<Attention>,
     keys: Option<(Keys, Span)>,
     ffn: Option<Ffn>,
+    output_norms: Option<bool>,
+    stored_scale: Option<bool>,
 }
 
 /// Applies `blocks` in order: a later one overrides the keys that it sets. `model` is their owner.
@@ -41,11 +43,13 @@ pub(super) fn layers(blocks: &[&Block], model: Span, report: &Report) -> Option<
     let mut drafts = vec![Draft::default(); count];
     for (named, new) in read {
         for index in named {
-            let old = drafts[index];
+            let old = std::mem::take(&mut drafts[index]);
             drafts[index] = Draft {
-                attention: new.attention.or(old.attention),
+                attention: new.attention.clone().or(old.attention),
                 keys: new.keys.or(old.keys),
                 ffn: new.ffn.or(old.ffn),
+                output_norms: new.output_norms.or(old.output_norms),
+                stored_scale: new.stored_scale.or(old.stored_scale),
             };
         }
     }
@@ -74,10 +78,7 @@ pub(super) fn layers(blocks: &[&Block], model: Span, report: &Report) -> Option<
             Diagnostic::new(Kind::Limit, model, title)
         })?;
     }
-    let window = |layer: &Layer| match layer.attention {
-        Attention::Grouped(block) => block.sliding_window,
-        Attention::Latent(_) => None,
-    };
+    let window = |layer: &Layer| layer.attention.sliding_window();
     let sizes: BTreeSet<u64> = layers.iter().filter_map(window).collect();
     report.ensure(sizes.len() <= MAX_SLIDING_WINDOWS, || {
         let title =
@@ -93,13 +94,21 @@ fn draft(block: &Block, report: &Report) -> Option<Draft> {
     let keys =
         fields.optional("keys", |field: Field| Some((blocks::keys(field)?, field.value.span)));
     let ffn = fields.optional("ffn", blocks::ffn);
+    let [output_norms, stored_scale] =
+        ["output_norms", "stored_scale"].map(|key| fields.optional(key, Field::flag));
     fields.finish()?;
-    Some(Draft { attention: attention?, keys: keys?, ffn: ffn? })
+    let (output_norms, stored_scale) = (output_norms?, stored_scale?);
+    Some(Draft { attention: attention?, keys: keys?, ffn: ffn?, output_norms, stored_scale })
 }
 
 /// `top_k` is that of the indexers in earlier layers.
 fn layer(draft: &Draft, top_k: &mut Option<u32>, report: &Report) -> Option<Layer> {
-    let mut layer = Layer { attention: draft.attention?, ffn: draft.ffn? };
+    let mut layer = Layer {
+        attention: draft.attention.clone()?,
+        ffn: draft.ffn?,
+        output_norms: draft.output_norms == Some(true),
+        stored_scale: draft.stored_scale == Some(true),
+    };
     let Some((keys, span)) = draft.keys.filter(|(keys, _)| *keys != Keys::All) else {
         return Some(layer);
     };

@@ -2,12 +2,12 @@
 
 use plimsoll_capacity::MAX_CONTEXT;
 
-use super::blocks::EPSILON;
+use super::blocks::{EPSILON, positive};
 use super::fields::{Fields, all, check_plain};
 use super::layers::layers;
 use super::value::Field;
 use crate::diagnostic::{Diagnostic, Kind, Report};
-use crate::model::{Hub, Model};
+use crate::model::{Hub, Model, Rms};
 use crate::source::Span;
 use crate::syntax::Block;
 use crate::tensors::{Tensor, TensorNames};
@@ -27,11 +27,15 @@ pub(super) fn model(name: &str, block: &Block, report: &Report) -> Option<Define
     let vocab = fields.required("vocab", |field| field.count(2..=MAX_VOCAB));
     let hidden = fields.required("hidden", |field| field.width(MAX_HIDDEN));
     let positions = fields.required("positions", |field| field.tokens(MAX_CONTEXT.0));
-    let norm_eps = fields.required("norm", |field| {
+    let norm = fields.required("norm", |field| {
         let (_, mut call) = field.call(&["rms"])?;
         let eps = call.first("eps", |field| field.real(EPSILON));
-        call.finish().and(eps)
+        let offset = call.or("offset", 0.0, |field| field.real(0.0..=1.0));
+        call.finish()?;
+        Some(Rms { eps: eps?, offset: offset? })
     });
+    let embedding_scale = fields.or("embedding_scale", 1.0, positive);
+    let logit_cap = fields.optional("logit_cap", positive);
     let tied_head =
         fields.required("head", |field| field.choice(&[("tied", true), ("untied", false)]));
     let fp8 =
@@ -52,7 +56,9 @@ pub(super) fn model(name: &str, block: &Block, report: &Report) -> Option<Define
         vocab: vocab?,
         hidden: hidden?,
         positions: positions?.0,
-        norm_eps: norm_eps?,
+        norm: norm?,
+        embedding_scale: embedding_scale?,
+        logit_cap: logit_cap?,
         tied_head: tied_head?,
         fp8: fp8?,
         layers: layers??,
@@ -90,15 +96,24 @@ fn tensor_names(blocks: &[&Block], report: &Report) -> Option<TensorNames> {
     check_plain(blocks, report);
     let mut fields = Fields::of_blocks(blocks, report);
     let names = all(Tensor::ALL.iter().map(|&tensor| {
-        fields.optional(tensor.key(), |field| Some((tensor, tensor_name(tensor, field)?)))
+        let name = |field| Some((tensor, tensor_name(tensor.default_name(), field)?));
+        fields.optional(tensor.key(), name)
     }));
+    let under = fields.optional("under", |field| tensor_name("model", field));
+    let [transposed, interleaved] =
+        ["stacks_transposed", "stacks_interleaved"].map(|key| fields.or(key, false, Field::flag));
     fields.finish()?;
-    Some(TensorNames(names?.into_iter().flatten().collect()))
+    Some(TensorNames {
+        own: names?.into_iter().flatten().collect(),
+        under: under?,
+        stacks_transposed: transposed?,
+        stacks_interleaved: interleaved?,
+    })
 }
 
 /// A name has the placeholders that the default has, and is safe to quote in generated code.
-fn tensor_name(tensor: Tensor, field: Field) -> Option<String> {
-    let (name, default) = (field.text()?, tensor.default_name());
+fn tensor_name(default: &str, field: Field) -> Option<String> {
+    let name = field.text()?;
     let placeholders = ["{layer}", "{expert}"];
     let has_the_same = |part: &&str| name.matches(part).count() == default.matches(part).count();
     if !placeholders.iter().all(has_the_same) {

@@ -65,6 +65,11 @@ impl<T: 'static> Block<T> {
         self.check(move |it| block.differences(&get(it)))
     }
 
+    /// An argument that is `false` unless it is written.
+    pub fn flag(self, key: &'static str, said: Said<bool>, get: fn(&T) -> bool) -> Self {
+        self.set(key, said, get).unless("false")
+    }
+
     /// Leaves the last argument out if it has this text, which is the language's default.
     pub fn unless(mut self, default: &str) -> Self {
         self.arguments.pop_if(|last| last.text == default);
@@ -86,7 +91,7 @@ impl<T: 'static> Block<T> {
         key: &'static str,
         said: Said<V>,
         get: fn(&T) -> V,
-        allows: fn(&T, &V) -> bool,
+        allows: impl Fn(&T, &V) -> bool + 'static,
     ) -> Self {
         let place = format!("`{key}` of `{}`", self.name);
         self.write(key, &said).check(move |it| {
@@ -95,9 +100,13 @@ impl<T: 'static> Block<T> {
     }
 
     /// Keys for which the block has no argument: each must be absent, or one of `allowed`.
-    pub fn only(mut self, what: &str, config: &Config, keys: &str, allowed: &[Value]) -> Self {
+    pub fn only(self, what: &str, config: &Config, keys: &str, allowed: &[Value]) -> Self {
         let refusals = config.refusals(keys, allowed);
-        let refusals: Vec<_> = refusals.iter().map(|line| format!("{line} ({what})")).collect();
+        self.refusing(refusals.iter().map(|line| format!("{line} ({what})")).collect())
+    }
+
+    /// Faults of the file, whatever the spec.
+    pub fn refusing(mut self, refusals: Vec<String>) -> Self {
         self.faults.extend_from_slice(&refusals);
         self.check(move |_| refusals.clone())
     }
@@ -154,6 +163,14 @@ impl<T: 'static> Block<T> {
     fn check(mut self, check: impl Fn(&T) -> Vec<String> + 'static) -> Self {
         self.checks.push(Box::new(check));
         self
+    }
+
+    /// A spec's block for which `is_excused` holds is not compared.
+    pub fn except(mut self, is_excused: impl Fn(&T) -> bool + 'static) -> Self {
+        let checks = std::mem::take(&mut self.checks);
+        self.check(move |it| {
+            checks.iter().filter(|_| !is_excused(it)).flat_map(|check| check(it)).collect()
+        })
     }
 
     /// As a spec spells it.

@@ -1,8 +1,13 @@
-//! What each family's code does where its `config.json` says nothing. Nothing else names a family.
+//! What a family's code does where its `config.json` says nothing. Only this module names families.
 
-use super::ConfigError;
-use super::file::{Config, count};
-use super::said::Reading;
+mod known;
+
+use serde_json::{Value, json};
+
+use self::known::{FAMILIES, LATENT_EPSILON, LLAMA, WRAPPERS};
+use super::file::Config;
+use super::said::{Reading, Said, Term};
+use super::{ConfigError, missing};
 use crate::diagnostic::{alternatives, clipped};
 use crate::model::{Attention, Ffn, Model, Pairing, Routing};
 
@@ -17,93 +22,74 @@ pub(crate) enum Window {
     Always(Option<u64>),
 }
 
+/// Something that a family's code does and no key says.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Trait {
+    GainsFromOne,
+    /// By the root of the hidden size.
+    ScaledEmbedding,
+    OutputNorms,
+    StoredScale,
+    Latent,
+    /// Whatever `attention_bias` says.
+    QkvBias,
+    NoOutputBias,
+    QkNorm,
+    ValueNorm,
+    UnscaledScores,
+    Sinks,
+    GatedAttention,
+    /// Whatever `norm_topk_prob` says.
+    NormalisedExperts,
+    BiasedExperts,
+    GatedSharedExpert,
+    ExpertsOwnNorms,
+}
+
+/// Entries of a `tensors` block. `{model}` stands for what the model's names start with.
+type Names = &'static [(&'static str, &'static str)];
+
 #[derive(Clone, Copy)]
 pub(crate) struct Family {
+    /// Empty if it is only guessed from a spec.
     model_type: &'static str,
     class: &'static str,
+    traits: &'static [Trait],
+    /// Values for absent keys. A key that only some families read is here, if only as `null`.
+    defaults: fn() -> Value,
+    /// For a kind of layer, or any: a key, and where this family has it.
+    moved: &'static [(&'static str, &'static str, &'static str)],
+    /// Without `layer_types`: the kind of most layers, and the key and the default of the period with
+    /// which one is full.
+    pub pattern: Option<(&'static str, &'static str, u32)>,
     pub epsilon: f64,
-    pub is_latent: bool,
     /// Otherwise the hidden size over the heads.
     pub head_dim: Option<u32>,
     /// Whether each head has its own keys and values unless the file says otherwise.
     pub kv_heads_are_heads: bool,
-    /// Whether queries, keys and values, and not the output, have biases though no key says so.
-    pub has_qkv_bias: bool,
-    pub has_qk_norm: bool,
     pub window: Window,
     pub indexer_pairing: Option<Pairing>,
     pub routing: Routing,
     /// Whether a layer has no experts.
     pub is_dense: fn(&Config, u32) -> Reading<bool>,
+    names: Names,
+    /// Tensors that only predict further tokens, if they are not further layers.
+    pub predictor: Option<&'static str>,
+    pub wrapper: Option<&'static Wrapper>,
 }
 
-const LLAMA: Family = Family {
-    model_type: "llama",
-    class: "LlamaForCausalLM",
-    epsilon: 1e-6,
-    is_latent: false,
-    head_dim: None,
-    kv_heads_are_heads: true,
-    has_qkv_bias: false,
-    has_qk_norm: false,
-    window: Window::Never,
-    indexer_pairing: None,
-    routing: Routing::Softmax,
-    is_dense: |_, _| Ok(true),
-};
-
-const MISTRAL: Family = Family {
-    model_type: "mistral",
-    class: "MistralForCausalLM",
-    kv_heads_are_heads: false,
-    window: Window::Always(Some(4_096)),
-    ..LLAMA
-};
-
-const QWEN: Family = Family { kv_heads_are_heads: false, window: Window::Switched, ..LLAMA };
-
-const LATENT_EPSILON: f64 = 1e-5;
-
-const FAMILIES: &[Family] = &[
-    LLAMA,
-    MISTRAL,
-    Family { model_type: "ministral", class: "MinistralForCausalLM", ..MISTRAL },
-    Family { model_type: "qwen2", class: "Qwen2ForCausalLM", has_qkv_bias: true, ..QWEN },
-    Family {
-        model_type: "qwen3",
-        class: "Qwen3ForCausalLM",
-        head_dim: Some(128),
-        has_qk_norm: true,
-        ..QWEN
-    },
-    Family {
-        model_type: "qwen3_moe",
-        class: "Qwen3MoeForCausalLM",
-        has_qk_norm: true,
-        is_dense: |config, layer| {
-            let step = config.count("decoder_sparse_step").or(1).value()?;
-            let listed = config.read("mlp_only_layers", "a list of layers", |list| {
-                list.as_array()?.iter().map(count).collect::<Option<Vec<_>>>()
-            });
-            Ok(listed.or(Vec::new()).value()?.contains(&layer) || !(layer + 1).is_multiple_of(step))
-        },
-        ..QWEN
-    },
-    Family {
-        model_type: "glm_moe_dsa",
-        class: "GlmMoeDsaForCausalLM",
-        epsilon: LATENT_EPSILON,
-        is_latent: true,
-        indexer_pairing: Some(Pairing::Neighbours),
-        routing: Routing::BiasedSigmoid,
-        is_dense: |config, layer| {
-            let first = config.count("first_k_dense_replace").or(3).value()?;
-            let step = config.count("moe_layer_freq").or(1).value()?;
-            Ok(layer < first || !layer.is_multiple_of(step))
-        },
-        ..LLAMA
-    },
-];
+/// A multimodal checkpoint, of which the text model is served.
+pub(crate) struct Wrapper {
+    model_type: &'static str,
+    class: &'static str,
+    /// The `model_type` of its `text_config`.
+    text: &'static str,
+    under: &'static str,
+    /// Beside the family's.
+    names: Names,
+    /// Its tensors for images and sound.
+    pub unread: &'static [&'static str],
+}
 
 impl Family {
     pub fn of(config: &Config) -> Result<Family, ConfigError> {
@@ -111,25 +97,36 @@ impl Family {
         let class =
             config.read("architectures", "", |classes| Some(classes[0].as_str()?.to_owned()));
         let (model_type, class) = (config.text("model_type"), class.value().ok());
+        let wrapped = WRAPPERS.iter().filter_map(|wrapper| {
+            let text = FAMILIES.iter().find(|family| family.model_type == wrapper.text)?;
+            let (model_type, class) = (wrapper.model_type, wrapper.class);
+            Some(Family { model_type, class, wrapper: Some(wrapper), ..*text })
+        });
+        let all: Vec<_> = FAMILIES.iter().copied().chain(wrapped).collect();
         let find = |name: &str, get: fn(&Family) -> &'static str| {
-            FAMILIES.iter().find(|family| get(family) == name).ok_or_else(|| unknown(name))
+            all.iter().find(|family| get(family) == name).ok_or_else(|| unknown(name, config, &all))
         };
         let family = match (model_type.stated().map_err(unsupported)?, &class) {
             (None, Some(class)) => find(class, |family| family.class)?,
             _ => find(&model_type.value().map_err(unsupported)?, |family| family.model_type)?,
         };
         match class {
-            Some(class) if class != family.class => Err(unknown(&class)),
+            Some(class) if class != family.class => Err(ConfigError::Architecture {
+                found: quotable(&class),
+                reason: format!("only `{}` generates text as this family does", family.class),
+            }),
             _ => Ok(*family),
         }
     }
 
     /// For a spec written by hand: the defaults of the known families that have its blocks.
     pub fn resembling(model: &Model) -> Family {
-        let mut family = LLAMA;
+        let mut family = Family { model_type: "", ..LLAMA };
         for layer in &model.layers {
-            match layer.attention {
-                Attention::Latent(_) => family.epsilon = LATENT_EPSILON,
+            match &layer.attention {
+                Attention::Latent(_) => {
+                    (family.epsilon, family.traits) = (LATENT_EPSILON, &[Trait::Latent]);
+                }
                 Attention::Grouped(block) => {
                     let is_qwen = block.qk_norm || block.qkv_bias && !block.output_bias;
                     family.window = match family.window {
@@ -138,6 +135,7 @@ impl Family {
                         so_far => so_far,
                     };
                 }
+                Attention::DeltaNet(_) => {}
             }
             if let Ffn::Experts(block) = layer.ffn {
                 family.routing = block.routing;
@@ -145,10 +143,71 @@ impl Family {
         }
         family
     }
+
+    pub fn is_known(&self) -> bool {
+        !self.model_type.is_empty()
+    }
+
+    pub fn has(&self, wanted: Trait) -> bool {
+        self.traits.contains(&wanted)
+    }
+
+    /// A setting that has no key, and that no tensor would contradict. A known family's is binding.
+    pub fn says<V: Term>(&self, value: V) -> Said<V> {
+        let written = format!("{:?}, which means {}", self.model_type, value.text());
+        match self.is_known() {
+            true => Said::because("model_type", &written, value),
+            false => Said::by_family(value),
+        }
+    }
+
+    /// The file as this family's code reads it.
+    pub fn view(&self, config: &Config) -> Config {
+        let text = config.text_model().filter(|_| self.wrapper.is_some() || !self.is_known());
+        text.as_ref().unwrap_or(config).with_defaults((self.defaults)())
+    }
+
+    /// The keys that a layer of this kind has somewhere else.
+    pub fn moved(&self, kind: &str) -> Vec<(&'static str, &'static str)> {
+        let own = self.moved.iter().filter(|it| it.0.is_empty() || it.0 == kind);
+        own.map(|&(_, from, to)| (from, to)).collect()
+    }
+
+    /// What the text model's names start with.
+    pub fn under(&self) -> &'static str {
+        self.wrapper.map_or("model", |wrapper| wrapper.under)
+    }
+
+    /// The lines of a spec's `tensors` block. Quantised experts are saved one by one.
+    pub fn tensors(&self, config: &Config) -> Vec<String> {
+        let under = self.under();
+        let has_stacks = config.refusals("quantization_config.quant_method", &[json!("mxfp4")]);
+        let own = self.wrapper.map_or(&[][..], |wrapper| wrapper.names);
+        let own = own.iter().filter(|it| has_stacks.is_empty() || !it.0.starts_with("stacked"));
+        let line = |(key, name): &(&str, &str)| match *name {
+            "true" => format!("{key} = true"),
+            name => format!("{key} = {:?}", name.replace("{model}", under)),
+        };
+        let under = self.wrapper.map(|_| format!("under = {under:?}"));
+        under.into_iter().chain(self.names.iter().chain(own).map(line)).collect()
+    }
 }
 
-fn unknown(name: &str) -> ConfigError {
-    let known: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
-    let found = clipped(&name.escape_debug().to_string());
-    ConfigError::Architecture { found, known: alternatives(&known) }
+fn quotable(name: &str) -> String {
+    clipped(&name.escape_debug().to_string())
+}
+
+fn unknown(name: &str, config: &Config, all: &[Family]) -> ConfigError {
+    let mut lines = missing::blocks(&config.text_model().unwrap_or(config.clone()));
+    lines.extend(missing::unkeyed(name).map(|blocks| format!("not supported: {blocks}")));
+    let known: Vec<_> = all.iter().map(|family| family.model_type).collect();
+    let reason = match lines.is_empty() {
+        false => format!("it needs blocks that Plimsoll lacks:{}", super::listed(&lines)),
+        true => format!(
+            "no key asks for a block that Plimsoll lacks, but only its code can say. A spec for it can \
+             be written by hand; `import` knows {}",
+            alternatives(&known)
+        ),
+    };
+    ConfigError::Architecture { found: quotable(name), reason }
 }

@@ -6,6 +6,7 @@
 mod block;
 mod families;
 mod file;
+mod missing;
 mod reading;
 mod said;
 
@@ -24,8 +25,8 @@ const MAX_LINES: usize = 20;
 pub enum ConfigError {
     #[error("config.json cannot be read: {0}")]
     Unreadable(String),
-    #[error("the architecture `{found}` is not supported: it must be the causal model of {known}")]
-    Architecture { found: String, known: String },
+    #[error("the architecture `{found}` is not supported: {reason}")]
+    Architecture { found: String, reason: String },
     #[error("config.json does not describe a supported model:{}", listed(.0))]
     Unsupported(Vec<String>),
     #[error("the checkpoint differs from the spec:{}", listed(.0))]
@@ -36,7 +37,8 @@ pub enum ConfigError {
 pub fn check(config: &[u8], model: &Model) -> Result<(), ConfigError> {
     let config = Config::parse(config)?;
     let family = Family::of(&config).unwrap_or_else(|_| Family::resembling(model));
-    let differences = Blocks::read(&config, &family, model.layers.len()).differences(model);
+    let blocks = Blocks::read(&family.view(&config), &family, model.layers.len());
+    let differences = blocks.differences(model);
     if differences.is_empty() { Ok(()) } else { Err(ConfigError::Differs(differences)) }
 }
 

@@ -42,16 +42,37 @@ terms! {
     &'static str: |word| word;
     Vec<u32>: |list| format!("{list:?}");
     Tokens: |tokens| format!("{} tokens", tokens.0);
-    Option<u64>: |rows| rows.map_or("none".into(), |rows| Tokens(rows).text());
-    Activation: |activation| activation.block();
+    Activation: |activation| match activation {
+        Activation::Silu => "swiglu".into(),
+        Activation::Gelu => "geglu".into(),
+        Activation::Clamped(limit) => format!("clamped(limit = {limit})"),
+        Activation::Sigmoid => "sigmoid".into(),
+    };
     Pairing: |pairing| match pairing {
         Pairing::Halves => "halves",
         Pairing::Neighbours => "neighbours",
     };
-    Routing: |routing| match routing {
-        Routing::Softmax => "softmax",
-        Routing::BiasedSigmoid => "biased_sigmoid",
-    };
+    Routing: |routing| Routing::WORDS[*routing as usize].0;
+}
+
+impl<V: Term> Term for Option<V> {
+    fn text(&self) -> String {
+        self.as_ref().map_or("none".into(), V::text)
+    }
+
+    fn is_same(&self, other: &Self) -> bool {
+        self.as_ref().zip(other.as_ref()).map_or(self == other, |(one, other)| one.is_same(other))
+    }
+}
+
+impl Term for Vec<f64> {
+    fn text(&self) -> String {
+        format!("[{}]", self.iter().map(f64::text).collect::<Vec<_>>().join(", "))
+    }
+
+    fn is_same(&self, other: &Self) -> bool {
+        self.len() == other.len() && self.iter().zip(other).all(|(one, other)| one.is_same(other))
+    }
 }
 
 impl Term for f64 {
@@ -129,7 +150,8 @@ impl<V: Term> Said<V> {
 
     /// The setting that transformers reads where this one is absent.
     pub fn or_else(self, other: Said<V>) -> Said<V> {
-        if matches!(self.held, Ok(None)) { Said { keys: self.keys, ..other } } else { self }
+        let keys = if self.keys.is_empty() { other.keys.clone() } else { self.keys.clone() };
+        if matches!(self.held, Ok(None)) { Said { keys, ..other } } else { self }
     }
 
     /// What `import` writes where the key is absent. It decides which tensors exist or their
@@ -146,6 +168,11 @@ impl<V: Term> Said<V> {
     pub fn map<W>(self, convert: impl Fn(V) -> W) -> Said<W> {
         let held = self.held.map(|held| held.map(|(value, source)| (convert(value), source)));
         Said { keys: self.keys, held, written: self.written.map(|written| written.map(convert)) }
+    }
+
+    /// `None` where the key is absent.
+    pub fn or_none(self) -> Said<Option<V>> {
+        self.map(Some).or(Some(None))
     }
 
     /// The value of a key that is there.

@@ -17,6 +17,18 @@ const FAMILIES: [&str; 9] = [
     "glm_fp8",
 ];
 
+/// Those whose blocks follow from their names, and not from their keys alone.
+pub(super) const KNOWN_ONLY: [&str; 8] = [
+    "deepseek_v3",
+    "gemma2",
+    "gemma3_text",
+    "gemma4",
+    "gpt_oss",
+    "phi3_mini_long",
+    "qwen3_5",
+    "qwen3_5_moe",
+];
+
 fn spec_of(family: &str) -> String {
     imported(&format!("{family}/config.json"), |_| ()).unwrap()
 }
@@ -43,7 +55,8 @@ fn a_spec_agrees_with_its_own_configuration_under_any_name_and_with_no_other() {
         held(&spec, family, unknown_family()).unwrap();
         held(&spec, family, json!({ "model_type": null, "architectures": null })).unwrap();
         for other in FAMILIES {
-            assert_eq!(held(&spec, other, json!({})).is_ok(), other == family, "{family} {other}");
+            let agrees = other == family || (family, other) == ("qwen2_yarn", "qwen2");
+            assert_eq!(held(&spec, other, json!({})).is_ok(), agrees, "{family} {other}");
         }
     }
 }
@@ -141,6 +154,54 @@ fn a_spec_may_untie_a_head_that_its_configuration_ties_but_not_the_reverse() {
     assert_eq!(held(&spec_of("llama"), "llama", json!({"tie_word_embeddings": true})), Ok(()));
     let error = held(&spec_of("qwen2"), "qwen2", json!({"tie_word_embeddings": false}));
     assert!(error.unwrap_err().contains("`head` of `model`: the spec has tied"));
+}
+
+#[test]
+fn a_spec_that_drops_any_block_or_argument_of_its_family_is_refused() {
+    // These add tensors or change their shapes, so loading refuses them.
+    let seen_in_tensors =
+        "sinks gated bias qkv_bias output_bias qk_norm shared_gate own_norms shared_width";
+    for family in KNOWN_ONLY {
+        let (spec, mut refused) = (spec_of(family), 0);
+        held(&spec, family, json!({})).unwrap();
+        let layers = &spec[..spec.find("tensors {").unwrap_or(spec.len())];
+        for line in layers.lines().filter(|line| line.contains(" = ") && !line.contains('(')) {
+            let (key, without) = (line.split_whitespace().next().unwrap(), spec.replace(line, ""));
+            let is_valid =
+                crate::models(Path::new("m.plim"), &mut |_| Ok(without.clone().into())).is_ok();
+            if is_valid && key != "unread" && !seen_in_tensors.split(' ').any(|it| it == key) {
+                assert!(held(&without, family, json!({})).is_err(), "{family}: {line}");
+                refused += 1;
+            }
+        }
+        assert!(refused > 0 || family.starts_with("qwen3_5"), "{family}");
+    }
+    let error =
+        held(&spec_of("qwen3_5").replace(", offset = 1", ""), "qwen3_5", json!({})).unwrap_err();
+    assert!(error.contains("model_type = \"qwen3_5\", which means 1"), "{error}");
+}
+
+#[test]
+fn an_operator_may_add_yarn_from_the_positions_that_the_checkpoint_has() {
+    let plain = |most: u32| json!({ "rope_scaling": null, "max_position_embeddings": most });
+    held(&spec_of("qwen2_yarn"), "qwen2_yarn", plain(256)).unwrap();
+    held(&spec_of("deepseek_v3"), "deepseek_v3", plain(512)).unwrap();
+    assert!(
+        held(&spec_of("qwen2_yarn"), "qwen2_yarn", plain(255)).unwrap_err().contains("has yarn")
+    );
+}
+
+#[test]
+fn a_spec_may_follow_either_side_on_yarns_disputed_factor() {
+    let scaling = json!({ "type": "yarn", "factor": 4, "original_max_position_embeddings": 256, "attn_factor": 0.5 });
+    let amplitude = |it: &str| {
+        let spec = spec_of("qwen2_yarn").replace("factor = 4,", &format!("factor = 4, {it}"));
+        held(&spec, "qwen2_yarn", json!({ "rope_scaling": scaling })).is_ok()
+    };
+    assert_eq!(
+        ["", "amplitude = 0.5693147,", "amplitude = 0.7,"].map(amplitude),
+        [true, true, false]
+    );
 }
 
 #[test]

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::import::{ImportError, import, name_from};
-use crate::model::{Attention, Ffn, Keys, Layer};
+use crate::model::{Ffn, Keys, Layer};
 
 /// The spec of model `m`, from a file under `tests/reference` after `edit`.
 pub(super) fn imported(path: &str, edit: impl FnOnce(&mut Value)) -> Result<String, ImportError> {
@@ -71,14 +71,32 @@ fn every_spelling_of_the_layer_patterns_gives_one_spec() {
 #[test]
 fn a_setting_that_changes_the_mathematics_is_refused_by_name() {
     let cases = [
-        ("llama", "model_type", json!("gemma2"), "`gemma2`"),
+        ("llama", "model_type", json!("olmo3"), "norms only after each branch"),
         ("llama", "architectures", json!(["LlamaForSequenceClassification"]), "Classification"),
         ("llama", "hidden_act", json!("gelu"), "`hidden_act` is \"gelu\""),
-        ("qwen3_moe", "hidden_act", json!("gelu_new"), "`hidden_act` is \"gelu_new\""),
+        ("llama", "model_type", json!("other"), "can be written by hand"),
+        ("llama", "final_logit_softcapping", json!(30), "`final_logit_softcapping`"),
+        ("llama", "residual_multiplier", json!(0.2), "multipliers on branches"),
+        ("gemma3_text", "attn_logit_softcapping", json!(50), "`attn_logit_softcapping`"),
+        ("gemma3_text", "use_bidirectional_attention", json!(true), "not causal"),
+        (
+            "gemma3_text",
+            "rope_parameters",
+            json!({ "rope_theta": 5 }),
+            "`rope_parameters.rope_theta`",
+        ),
+        ("gpt_oss", "swiglu_alpha", json!(1), "`swiglu_alpha`"),
+        (
+            "qwen2",
+            "rope_scaling",
+            json!({ "type": "yarn", "factor": 2, "beta": 1 }),
+            "`rope_scaling.beta`",
+        ),
+        ("qwen2", "rope_scaling", json!("yarn"), "must be an object"),
         ("llama", "mlp_bias", json!(true), "`mlp_bias`"),
         ("llama", "sliding_window", json!(4096), "`sliding_window`"),
         ("llama", "partial_rotary_factor", json!(0.5), "`partial_rotary_factor`"),
-        ("llama", "rope_scaling", json!({ "type": "linear", "factor": 2 }), "\"linear\""),
+        ("llama", "rope_scaling", json!({ "type": "dynamic", "factor": 2 }), "\"dynamic\""),
         ("llama", "original_max_position_embeddings", json!(17), "embeddings = 17"),
         ("qwen3", "rope_parameters", json!({ "full_attention": {} }), ".full_attention`"),
         ("llama", "quantization_config", json!({ "quant_method": "awq" }), "\"awq\""),
@@ -93,7 +111,7 @@ fn a_setting_that_changes_the_mathematics_is_refused_by_name() {
         ("qwen2", "use_sliding_window", json!(true), "`use_sliding_window`"),
         ("qwen2", "rope_scaling", json!({ "type": "yarn", "factor": 2, "mscale": 1 }), "mscale"),
         ("qwen3", "layer_types", json!(vec!["sliding_attention"; 3]), "layer_types[2] = \"sliding"),
-        ("glm_moe_dsa", "n_group", json!(4), "`n_group`"),
+        ("glm_moe_dsa", "n_group", json!(3), "not 3 equal groups"),
         ("glm_moe_dsa", "scoring_func", json!("softmax"), "scoring_func = \"softmax\""),
         ("glm_moe_dsa", "attention_bias", json!(true), "`attention_bias`"),
         ("glm_moe_dsa", "indexer_types", json!(["full"]), "`indexer_types`"),
@@ -109,10 +127,7 @@ fn a_setting_that_changes_the_mathematics_is_refused_by_name() {
 fn a_window_covers_the_layers_that_transformers_gives_it() {
     let windows = |family: &str, change: fn(&mut Value)| {
         let layers = model(imported(&format!("{family}/config.json"), change).unwrap()).layers;
-        let window = |layer: &Layer| match layer.attention {
-            Attention::Grouped(block) => block.sliding_window.unwrap_or(0),
-            Attention::Latent(_) => panic!("{family} is grouped"),
-        };
+        let window = |layer: &Layer| layer.attention.sliding_window().unwrap_or(0);
         layers.iter().map(window).collect::<Vec<_>>()
     };
     assert_eq!(windows("mistral", |_| ()), [37; 3]);
@@ -121,6 +136,8 @@ fn a_window_covers_the_layers_that_transformers_gives_it() {
     assert_eq!(windows("mistral", absent), [4_096; 3]);
     assert_eq!(windows("ministral", |_| ()), [16, 0, 16, 0]);
     assert_eq!(windows("qwen2", |_| ()), [0; 3]);
+    assert_eq!(windows("gemma3_text", |_| ()), [37, 37, 0, 37, 37, 0, 37]);
+    assert_eq!(windows("gpt_oss", |config| config["layer_types"] = Value::Null), [37, 0]);
 }
 
 #[test]
@@ -128,6 +145,52 @@ fn yarn_stretches_the_positions() {
     let spec =
         imported("qwen2_yarn/config.json", |config| config["max_position_embeddings"] = json!(256));
     assert_eq!(model(spec.unwrap()).positions, 1_024);
+}
+
+#[test]
+fn a_fixtures_spec_is_what_import_writes() {
+    for family in super::config::KNOWN_ONLY {
+        let stored = model(repository_file(&format!("tests/fixtures/specs/{family}.plim")));
+        let imported = model(imported(&format!("{family}/config.json"), |_| ()).unwrap());
+        assert_eq!(Model { name: "m".into(), ..stored }, imported, "{family}");
+    }
+}
+
+#[test]
+fn a_file_that_transformers_saved_again_gives_the_same_spec() {
+    let same = |path: &str, edit: fn(&mut Value)| {
+        assert_eq!(imported(path, edit).unwrap(), imported(path, |_| ()).unwrap(), "{path}");
+    };
+    same("gemma3_text/config.json", |config| {
+        let [full, sliding] = ["rope_theta", "rope_local_base_freq"]
+            .map(|key| json!({ "rope_type": "default", "rope_theta": config[key].take() }));
+        config["rope_parameters"] = json!({ "full_attention": full, "sliding_attention": sliding });
+    });
+    same("gemma4/config.json", |config| {
+        let text = &mut config["text_config"];
+        let own = json!({
+            "head_dim": text["global_head_dim"].take(),
+            "num_key_value_heads": text["num_global_key_value_heads"].take(),
+        });
+        text["per_layer_config"] = json!({ "01": own, "03": own });
+    });
+}
+
+#[test]
+fn a_block_that_a_family_has_by_default_is_refused_though_no_key_is_there() {
+    let error = imported("gemma4/config.json", |config| {
+        config["text_config"].as_object_mut().unwrap().remove("hidden_size_per_layer_input");
+    });
+    assert!(error.unwrap_err().to_string().contains("embeddings for each layer"));
+}
+
+#[test]
+fn yarns_disputed_factor_is_applied_and_explained() {
+    let spec = imported("qwen2_yarn/config.json", |config| {
+        config["rope_scaling"]["attn_factor"] = json!(0.5)
+    });
+    let (spec, wanted) = (spec.unwrap(), 0.5 * (1.0 + 0.1 * 4f64.ln()));
+    assert!(spec.contains(&format!("amplitude = {wanted}")) && spec.contains("# Yarn's"), "{spec}");
 }
 
 #[test]

@@ -40,6 +40,14 @@ impl Keep {
         }
     }
 
+    /// The rows that a transfer moves, where stamps count `rows`.
+    pub const fn moved(self, rows: usize) -> usize {
+        match self {
+            Keep::All | Keep::Last(_) => rows,
+            Keep::Latest => (rows > 0) as usize,
+        }
+    }
+
     /// Those of `rows`, which start a page, that another worker needs to go on from their end.
     pub fn handed(self, rows: Range<usize>, page: usize) -> Range<usize> {
         let size = self.page_rows(page);

@@ -2,18 +2,18 @@
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use plimsoll_capacity::{Capacity, Keep};
-use plimsoll_cpu_layout::{self as layout, STRIP};
+use plimsoll_cpu_layout::{self as layout};
 use plimsoll_engine::backend::{
     Allocated, Backend, BackendInfo, Check, Depth, Fault, Fill, Peak, TransferError,
 };
 use plimsoll_engine::probe::Probe;
-use plimsoll_engine::step::{PageRef, Sampled, Step, StepLimits, StepOutput, Table};
+use plimsoll_engine::step::{PageRef, Sampled, Step, StepLimits, StepOutput};
 
-use crate::cache::{Plane, Pool};
+use crate::cache::Pool;
+use crate::layer::Layer;
 use crate::memory::{Region, Rows};
 use crate::ops::{Head, Op};
 use crate::pass::{Block, Machine, Pass, Place, cut_blocks};
@@ -32,14 +32,6 @@ pub struct Model {
     /// Compact panels leave the end of `weights` untouched.
     pub weights_filled: usize,
     pub buffers: Vec<Region>,
-}
-
-pub struct Layer {
-    pub group: usize,
-    /// One for each of its stores.
-    pub planes: Vec<Arc<Plane>>,
-    /// An index into the model's ops.
-    pub first_op: usize,
 }
 
 pub struct Cpu {
@@ -68,12 +60,7 @@ impl Cpu {
         let scratch = model.buffers.iter().chain([&machine.scratch, &sampling]).map(Region::bytes);
         let allocated = Allocated {
             weights: model.weights.bytes() as u64,
-            pool: model
-                .layers
-                .iter()
-                .flat_map(|layer| &layer.planes)
-                .map(|plane| plane.bytes() as u64)
-                .sum(),
+            pool: model.layers.iter().map(Layer::bytes).sum::<usize>() as u64,
             scratch: scratch.sum::<usize>() as u64,
         };
         let isa = machine.kernels.isa;
@@ -85,11 +72,7 @@ impl Cpu {
             limits: StepLimits { rows, sequences: batch, slots: 2 * batch, adjustments: 2 * vocab },
             in_flight: 1,
             stages: 1,
-            row_bytes: model
-                .layers
-                .iter()
-                .map(|layer| layer.planes.iter().map(|plane| plane.row_bytes()).sum())
-                .collect(),
+            row_bytes: model.layers.iter().map(Layer::row_bytes).collect(),
             allocated: vec![allocated],
         };
         Ok(Cpu {
@@ -123,9 +106,8 @@ impl Cpu {
     /// Checks a step, on which the ops' raw pointers rely, and prepares to run its ops.
     pub(crate) fn prepare(&mut self, step: &Step) -> Result<(), Fault> {
         step.check(&self.info)?;
-        let page = self.info.capacity.page().0 as usize;
         for (group, pool) in self.model.pools.iter_mut().enumerate() {
-            let pages = step.spans.iter().flat_map(|span| step.table(span, group, page).pages);
+            let pages = step.spans.iter().flat_map(|span| step.listed(span, group));
             pool.touch(pages, &self.machine.threads);
         }
         self.places.clear();
@@ -187,7 +169,9 @@ impl Cpu {
         bytes: usize,
     ) -> Result<&Layer, TransferError> {
         let found = self.model.layers.get(layer).filter(|found| {
-            rows <= pages.len() * self.info.capacity.page().0 as usize
+            let keep = self.keep(layer);
+            let rows = keep.moved(rows);
+            rows <= pages.len() * keep.page_rows(self.info.capacity.page().0 as usize)
                 && self.info.has_pages(found.group, pages)
                 && bytes == rows * self.info.row_bytes[layer]
         });
@@ -198,26 +182,6 @@ impl Cpu {
 /// Runs kernels, whose panic must end no more than the backend.
 pub(crate) fn guarded(work: impl FnOnce()) -> Result<(), Fault> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|_| Fault("a CPU kernel panicked".into()))
-}
-
-/// Calls `visit(plane, strip, token, bytes)` for each head of each of the first `rows` rows, with
-/// the place of its bytes in a transfer.
-fn each_head(
-    planes: &[Arc<Plane>],
-    pages: Table,
-    rows: usize,
-    mut visit: impl FnMut(&Plane, *mut u32, usize, Range<usize>),
-) {
-    let mut offset = 0;
-    for position in 0..rows {
-        for plane in planes {
-            for head in 0..plane.heads {
-                let end = offset + plane.strip.words * 4;
-                visit(plane, plane.strip_at(pages, head, position), position % STRIP, offset..end);
-                offset = end;
-            }
-        }
-    }
 }
 
 impl Backend for Cpu {
@@ -246,9 +210,9 @@ impl Backend for Cpu {
         }
         let layers = &self.model.layers;
         self.machine.threads.run(layers.len(), &|_, layer| {
-            for plane in layers[layer].planes.iter().filter(|plane| plane.group == group) {
+            if layers[layer].group == group {
                 // SAFETY: no step is running, and the layer is this item's.
-                pages.iter().for_each(|&page| unsafe { plane.scrub(page, fill) });
+                pages.iter().for_each(|&page| unsafe { layers[layer].scrub(page, fill) });
             }
         });
         Ok(())
@@ -261,23 +225,9 @@ impl Backend for Cpu {
         rows: usize,
         out: &mut [u8],
     ) -> Result<(), TransferError> {
-        let Layer { planes, .. } = self.transferable(pages, layer, rows, out.len())?;
-        let pages = Table { first: 0, pages };
-        if !planes.iter().all(|plane| plane.holds(pages, 0..rows)) {
-            return Err(TransferError::Stamp);
-        }
-        let mut words = vec![0; self.info.row_bytes[layer] / 4];
-        each_head(planes, pages, rows, |plane, strip, token, bytes| {
-            // SAFETY: the page exists, and no step is running.
-            unsafe { plane.strip.get(strip, token, &mut words) };
-            out[bytes]
-                .as_chunks_mut()
-                .0
-                .iter_mut()
-                .zip(&words)
-                .for_each(|(to, word)| *to = word.to_le_bytes());
-        });
-        Ok(())
+        let found = self.transferable(pages, layer, rows, out.len())?;
+        // SAFETY: the transfer is possible, and no step is running.
+        unsafe { found.export(pages, rows, out) }
     }
 
     fn import(
@@ -289,20 +239,8 @@ impl Backend for Cpu {
     ) -> Result<(), TransferError> {
         let group = self.transferable(pages, layer, rows, data.len())?.group;
         self.model.pools[group].touch(pages, &self.machine.threads);
-        let (planes, pages) = (&self.model.layers[layer].planes, Table { first: 0, pages });
-        if !planes.iter().all(|plane| plane.claim(pages, 0..rows)) {
-            return Err(TransferError::Stamp);
-        }
-        let mut words = vec![0; self.info.row_bytes[layer] / 4];
-        each_head(planes, pages, rows, |plane, strip, token, bytes| {
-            words
-                .iter_mut()
-                .zip(data[bytes].as_chunks().0)
-                .for_each(|(word, from)| *word = u32::from_le_bytes(*from));
-            // SAFETY: the page exists, and no step is running.
-            unsafe { plane.strip.put(strip, token, &words) };
-        });
-        Ok(())
+        // SAFETY: the transfer is possible, and no step is running.
+        unsafe { self.model.layers[layer].import(pages, rows, data) }
     }
 
     fn idle(&mut self) -> bool {

@@ -1,7 +1,8 @@
 //! A group's pool. Each store of each layer is a plane, which has a stamp for every page.
 //!
 //! The rows are `[extents][planes][heads][pages of the extent][strips]`. Within an extent one head's
-//! keys stream from consecutive memory; and a pool that is little used touches few huge pages.
+//! keys stream from consecutive memory; and a pool that is little used touches few huge pages. In a
+//! pool of states, a state counts as a token, a page and an extent.
 
 use std::hint::black_box;
 use std::ops::Range;
@@ -16,6 +17,7 @@ use plimsoll_engine::step::{PageRef, Table};
 
 use crate::Error;
 use crate::memory::Region;
+use crate::states::States;
 use crate::strip::Strip;
 use crate::threads::Threads;
 
@@ -32,6 +34,7 @@ pub struct Pool {
     rows: Arc<Region>,
     pages: usize,
     page: usize,
+    extent: usize,
     /// The words of one token in all planes, and in those added so far.
     width: usize,
     used: usize,
@@ -45,7 +48,8 @@ impl Pool {
         let proved = capacity.groups()[group];
         let (keep, pages) = (proved.keep, proved.allocated().0 as usize);
         let page = keep.page_rows(capacity.page().0 as usize);
-        if !page.is_power_of_two() || !(STRIP..=EXTENT).contains(&page) {
+        let (least, extent) = if keep == Keep::Latest { (1, 1) } else { (STRIP, EXTENT) };
+        if !page.is_power_of_two() || !(least..=extent).contains(&page) {
             return Err(Error::Plan("the page size"));
         }
         let rows = Arc::new(Region::huge("the KV pool", pages * page * token_bytes)?);
@@ -55,6 +59,7 @@ impl Pool {
             rows,
             pages,
             page,
+            extent,
             width: token_bytes / 4,
             used: 0,
             extents: 0,
@@ -62,12 +67,22 @@ impl Pool {
         })
     }
 
-    pub fn plane(&mut self, strip: Strip, heads: usize) -> Result<Plane, Error> {
-        let offset = self.used;
-        self.used += heads * strip.words;
-        if self.used > self.width {
+    /// The place in a token's width of its next `words`, for stores of states or of rows.
+    fn take(&mut self, words: usize, is_state: bool) -> Result<usize, Error> {
+        self.used += words;
+        if self.used > self.width || is_state != (self.keep == Keep::Latest) {
             return Err(Error::Plan("the size of a token's cache"));
         }
+        Ok(self.used - words)
+    }
+
+    pub fn states(&mut self, words: usize) -> Result<States, Error> {
+        let offset = self.take(words, true)?;
+        Ok(States::new(self.group, Arc::clone(&self.rows), self.pages, offset..offset + words))
+    }
+
+    pub fn plane(&mut self, strip: Strip, heads: usize) -> Result<Plane, Error> {
+        let offset = self.take(heads * strip.words, false)?;
         Ok(Plane {
             group: self.group,
             keep: self.keep,
@@ -84,7 +99,7 @@ impl Pool {
     /// Makes the pool resident up to the extents of `pages`; the engine uses low pages first. Left
     /// to the ops, all threads would fault on the same huge page at once, and each would clear one.
     pub fn touch<'a>(&mut self, pages: impl IntoIterator<Item = &'a PageRef>, threads: &Threads) {
-        let extents = pages.into_iter().map(|page| page.id as usize * self.page / EXTENT + 1);
+        let extents = pages.into_iter().map(|page| page.id as usize * self.page / self.extent + 1);
         self.extents = extents.fold(self.extents, usize::max);
         let missing = self.huge_pages(self.extents).saturating_sub(self.resident);
         threads.run(missing, &|_, index| self.fault(self.resident + index));
@@ -102,7 +117,7 @@ impl Pool {
     }
 
     fn huge_pages(&self, extents: usize) -> usize {
-        (extents * EXTENT * self.width * 4).min(self.rows.bytes()).div_ceil(HUGE_PAGE)
+        (extents * self.extent * self.width * 4).min(self.rows.bytes()).div_ceil(HUGE_PAGE)
     }
 
     fn fault(&self, huge_page: usize) {
@@ -133,7 +148,7 @@ pub struct Plane {
     stamps: Box<[AtomicU64]>,
 }
 
-fn stamp(page: PageRef, rows: usize) -> u64 {
+pub fn stamp(page: PageRef, rows: usize) -> u64 {
     u64::from(page.generation) << 32 | rows as u64
 }
 

@@ -15,6 +15,7 @@ mod error;
 mod isa;
 #[allow(unsafe_op_in_unsafe_fn)]
 mod kernels;
+mod layer;
 mod loader;
 mod memory;
 pub mod ops;
@@ -25,6 +26,7 @@ mod peak;
 mod probe;
 mod sampler;
 mod selftest;
+mod states;
 mod strip;
 mod threads;
 

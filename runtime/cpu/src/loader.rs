@@ -8,14 +8,16 @@ use plimsoll_cpu_layout::{self as layout, Format, LINE, MAX_THREADS, Need, PANEL
 use plimsoll_engine::backend::Backend;
 use plimsoll_ir as ir;
 
-use crate::backend::{Cpu, Layer, Model};
+use crate::backend::{Cpu, Model};
 use crate::cache::{Plane, Pool};
 use crate::kernels::Kernels;
+use crate::layer::Layer;
 use crate::memory::{Plain, Region, Rows};
 use crate::ops::{Head, Op};
 use crate::pack::{Cut, Source};
 use crate::packed::Packed;
 use crate::pass::Machine;
+use crate::states::States;
 use crate::strip::Strip;
 use crate::threads::Threads;
 use crate::{Error, Form, Precision, compact};
@@ -113,11 +115,15 @@ impl<'a> Loader<'a> {
         stores: &[(Form, usize, usize)],
     ) -> Result<(), Error> {
         let pool = self.pools.get_mut(group).ok_or(Error::Plan("the number of groups"))?;
-        let plane = |&(form, heads, dim)| {
-            pool.plane(Strip::new(form, dim, self.shape.precision), heads).map(Arc::new)
-        };
-        let planes = stores.iter().map(plane).collect::<Result<_, _>>()?;
-        self.layers.push(Layer { group, planes, first_op: self.ops.len() });
+        let (mut planes, mut states) = (Vec::new(), Vec::new());
+        for &(form, heads, dim) in stores {
+            match form {
+                Form::State => states.push(pool.states(heads * dim)?.into()),
+                Form::Keys | Form::Values | Form::Rows => planes
+                    .push(pool.plane(Strip::new(form, dim, self.shape.precision), heads)?.into()),
+            }
+        }
+        self.layers.push(Layer { group, planes, states, first_op: self.ops.len() });
         Ok(())
     }
 
@@ -203,6 +209,13 @@ impl<'a> Loader<'a> {
         self.plane(store, heads, dim)
     }
 
+    /// This layer's states of that number, of `width` f32s, for the op that is pushed next to advance.
+    pub(crate) fn states(&mut self, store: usize, width: usize) -> Result<Arc<States>, Error> {
+        self.writers = self.ops.len() + 1;
+        let states = self.layers.last().and_then(|layer| layer.states.get(store));
+        states.filter(|states| states.width() == width).cloned().ok_or(Error::Plan("the cache"))
+    }
+
     /// This layer's store of that number, which must have this shape.
     pub(crate) fn plane(
         &self,
@@ -232,16 +245,21 @@ impl<'a> Loader<'a> {
         Ok(start)
     }
 
-    /// These vectors, one after the other.
+    /// These vectors, one after the other, and zeros to the end of a line.
     pub(crate) fn vector(&mut self, parts: &[ir::Vector]) -> Result<Vector, Error> {
         let mut values = Vec::new();
         for part in parts {
             values.extend(self.checkpoint.vector(part, self.layer(), self.expert)?);
         }
+        values.resize(layout::floats(values.len()) / 4, 0.0);
         let start = self.reserve(layout::floats(values.len()))?.cast::<f32>();
         // SAFETY: that much was just reserved.
         unsafe { start.copy_from_nonoverlapping(values.as_ptr(), values.len()) };
         Ok(Vector(Rows { start, stride: 0, width: values.len() }))
+    }
+
+    pub(crate) fn optional(&mut self, vector: Option<ir::Vector>) -> Result<Option<Vector>, Error> {
+        vector.map(|vector| self.vector(&[vector])).transpose()
     }
 
     pub(crate) fn source(&self, matrix: &ir::Matrix) -> Result<Source<'a>, Error> {

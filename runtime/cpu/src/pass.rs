@@ -10,6 +10,7 @@ use crate::cache::Plane;
 use crate::kernels::Kernels;
 use crate::memory::{Region, Scratch};
 use crate::packed::Packed;
+use crate::states::{Course, States};
 use crate::threads::{Runner, Threads};
 
 /// What every step runs on.
@@ -141,6 +142,27 @@ impl Pass<'_> {
                 self.bad[index].store(true, Relaxed);
             }
         }
+    }
+
+    /// Stamps each span's state as having taken in its rows, before it does.
+    pub(crate) fn claim_states(&self, states: &States) {
+        for (span, bad) in
+            self.step.spans.iter().zip(self.bad).filter(|(_, bad)| !bad.load(Relaxed))
+        {
+            bad.store(
+                !states.claim(self.step.listed(span, states.group), span.positions()),
+                Relaxed,
+            );
+        }
+    }
+
+    /// The span's way through `states`, unless one of its stamps has failed.
+    pub(crate) fn course(&self, index: usize, states: &States) -> Option<Course> {
+        let span = &self.step.spans[index];
+        let pages = self.step.listed(span, states.group);
+        let from = (span.position > 0).then(|| states.at(pages[0]).cast_const());
+        (!self.bad[index].load(Relaxed))
+            .then(|| Course { from, to: states.at(pages[pages.len() - 1]) })
     }
 
     /// Writes one head of `row` to `plane`, unless the row's span has failed.

@@ -33,7 +33,9 @@ impl Strip {
                 Form::Keys => {
                     (0..).zip(row).for_each(|(k, &word)| *strip.add(k * STRIP + token) = word)
                 }
-                Form::Rows => strip.add(token * self.words).copy_from(row.as_ptr(), self.words),
+                Form::Rows | Form::State => {
+                    strip.add(token * self.words).copy_from(row.as_ptr(), self.words)
+                }
                 Form::Values => {
                     let first = strip.add(token / 2 * 2 * self.words).cast::<u16>().add(token % 2);
                     for column in 0..2 * self.words {
@@ -54,7 +56,7 @@ impl Strip {
         unsafe {
             match self.form {
                 Form::Keys => (0..words).for_each(|k| *strip.add(k * STRIP + token) = 0),
-                Form::Rows => strip.add(token * words).write_bytes(0, words),
+                Form::Rows | Form::State => strip.add(token * words).write_bytes(0, words),
                 Form::Values => {
                     let first = strip.add(token / 2 * 2 * words).cast::<u16>().add(token % 2);
                     (0..2 * words).for_each(|column| *first.add(2 * column) = 0);
@@ -76,7 +78,9 @@ impl Strip {
                 Form::Keys => {
                     (0..).zip(row).for_each(|(k, word)| *word = *strip.add(k * STRIP + token))
                 }
-                Form::Rows => row.as_mut_ptr().copy_from(strip.add(token * self.words), self.words),
+                Form::Rows | Form::State => {
+                    row.as_mut_ptr().copy_from(strip.add(token * self.words), self.words)
+                }
                 Form::Values => {
                     let first = strip.add(token / 2 * 2 * self.words).cast::<u16>().add(token % 2);
                     for column in 0..2 * self.words {
@@ -104,7 +108,7 @@ impl Strip {
                         to.add(k * STRIP).copy_from_nonoverlapping(strip.add(k * STRIP), tokens);
                     }
                 }
-                Form::Rows => to.copy_from_nonoverlapping(strip, tokens * self.words),
+                Form::Rows | Form::State => to.copy_from_nonoverlapping(strip, tokens * self.words),
                 Form::Values => {
                     let paired = tokens / 2 * 2 * self.words;
                     to.copy_from_nonoverlapping(strip, paired);

@@ -116,7 +116,7 @@ impl Device {
             let stamp = layer.map_or(0, |_| layers[section.group] * wire::STAMP_BYTES);
             let placement = Placement { layer, weights, rows, stamp };
             weights += section.weight_bytes;
-            rows += pages(section.group) * u64::from(program.page) * section.row_bytes;
+            rows += pages(section.group) * program.page_rows(section.group) * section.row_bytes;
             layers[section.group] += u64::from(layer.is_some());
             placement
         };

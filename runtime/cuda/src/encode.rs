@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use plimsoll_capacity::Keep;
 use plimsoll_cuda_program::wire::{self, Record};
 use plimsoll_cuda_program::{Count, Program};
 use plimsoll_engine::backend::{BackendInfo, Fault};
@@ -83,6 +84,24 @@ impl Image<'_> {
         });
         [self.put(buffers.tiles, tiles), self.put(buffers.splits, splits)]
     }
+
+    /// Writes the records of a group of states, and returns their bytes.
+    fn put_courses(&mut self, step: &Step, program: &Program, group: usize) -> Range<u64> {
+        let course = |span: &Span| {
+            let pages = step.listed(span, group);
+            let (from, to) = (pages[0], pages[pages.len() - 1]);
+            wire::Course {
+                row: span.rows.start,
+                rows: span.rows.len() as u32,
+                position: span.position,
+                from: from.id,
+                from_generation: from.generation,
+                to: to.id,
+                to_generation: to.generation,
+            }
+        };
+        self.put(program.buffers.groups[group].spans, step.spans.iter().map(course))
+    }
 }
 
 fn sample_record(sample: &Sample, step: &Step) -> wire::Sample {
@@ -118,9 +137,15 @@ pub fn encode(
     let mut image = Image { words, origin: buffers.bad };
     image.put(buffers.bad, step.spans.iter().map(|_| 0));
     image.put(buffers.samples, step.samples.iter().map(|sample| sample_record(sample, step)));
-    // Every group has as many of each, and the last group's lie last.
-    let paged = (0..buffers.groups.len()).map(|group| image.put_paged(step, program, group));
-    let [tiles, splits] = paged.reduce(|_, later| later).unwrap_or_default();
+    // Every group of rows has as many of each as the first, and the last group's records lie last.
+    let [tiles, splits] = image.put_paged(step, program, 0);
+    let mut end = splits.end;
+    for (group, keep) in program.groups.iter().enumerate().skip(1) {
+        end = match keep {
+            Keep::All | Keep::Last(_) => image.put_paged(step, program, group)[1].end,
+            Keep::Latest => image.put_courses(step, program, group).end,
+        };
+    }
 
     let works = |bytes: &Range<u64>| (bytes.end - bytes.start) as usize / (4 * wire::Work::WORDS);
     let counts =
@@ -135,7 +160,7 @@ pub fn encode(
         |&Adjustment { token, repetition, add }| wire::Adjustment { token, repetition, add };
     Ok(Encoded {
         counts,
-        common: [buffers.bad..splits.end, image.put(buffers.pages, pages)],
+        common: [buffers.bad..end, image.put(buffers.pages, pages)],
         sampling: [
             image.put(buffers.adjustments, step.adjustments.iter().map(adjustment)),
             image.put(buffers.masks, step.masks.iter().copied()),

@@ -1,7 +1,7 @@
 //! Scrubs pages, and discards, exports and imports their rows. Lists of pages travel as kernel
 //! parameters, so a scrub or a discard needs no staging buffer and never makes the host wait.
 
-use plimsoll_capacity::Capacity;
+use plimsoll_capacity::{Capacity, Keep};
 use plimsoll_cuda_program::{Argument, Program, wire};
 use plimsoll_engine::backend::{BackendInfo, Fault, Fill, TransferError};
 use plimsoll_engine::faults::check_stamps;
@@ -56,8 +56,8 @@ pub struct Pool<'a> {
 
 /// The size of the staging buffer.
 pub fn staging_bytes(program: &Program, capacity: &Capacity) -> u64 {
-    let row_bytes = program.blocks.iter().map(|block| block.row_bytes).max().unwrap_or(0);
-    let page_bytes = u64::from(program.page) * row_bytes;
+    let sizes = program.blocks.iter().map(|block| program.page_rows(block.group) * block.row_bytes);
+    let page_bytes = sizes.max().unwrap_or(0);
     let pages = capacity.groups().iter().map(|group| group.allocated().0).fold(0, u64::max);
     let pages = pages.min(wire::PAGES_A_LAUNCH as u64);
     FIRST_ROW as u64 + (pages * page_bytes).min(STAGED_BYTES).max(page_bytes)
@@ -69,6 +69,9 @@ struct Layer<'a> {
     placement: &'a Placement,
     group: usize,
     row_bytes: usize,
+    page_rows: usize,
+    /// The rows that a state has taken in; zero for a layer that keeps rows.
+    taken: usize,
     /// The pages that one launch can move.
     at_once: usize,
 }
@@ -93,7 +96,9 @@ impl<'a> Pool<'a> {
     /// The step has passed its check.
     pub unsafe fn discard(&self, step: &Step) -> Result<(), Fault> {
         let (page, kernel) = (self.program.page, self.program.discard);
-        for group in 0..self.program.groups.len() {
+        for group in
+            (0..self.program.groups.len()).filter(|&it| self.program.groups[it] != Keep::Latest)
+        {
             let mut list = Vec::new();
             for span in step.spans.iter().filter(|span| span.discard > 0) {
                 let own =
@@ -129,7 +134,7 @@ impl<'a> Pool<'a> {
                 layers.chunk_by(|(a, _), (b, _)| (a.group, a.row_bytes) == (b.group, b.row_bytes));
             for run in runs.filter(|run| run[0].0.group == group) {
                 let (section, first) = run[0];
-                let page_bytes = u64::from(self.program.page) * section.row_bytes;
+                let page_bytes = self.program.page_rows(group) * section.row_bytes;
                 let fields =
                     [cache(device, first, group), [page_bytes, pages * page_bytes, setting]]
                         .concat();
@@ -153,7 +158,7 @@ impl<'a> Pool<'a> {
         out: &mut [u8],
     ) -> Result<(), TransferError> {
         let layer = self.begin(pages, layer, rows, out.len(), Action::CheckWritten)?;
-        let piece_bytes = layer.at_once * self.program.page as usize * layer.row_bytes;
+        let piece_bytes = layer.at_once * layer.page_rows * layer.row_bytes;
         for (pages, piece) in pages.chunks(layer.at_once).zip(out.chunks_mut(piece_bytes)) {
             self.run(&layer, pages, piece.len() / layer.row_bytes, Action::Export)?;
             piece.copy_from_slice(&self.staging.bytes()[FIRST_ROW..][..piece.len()]);
@@ -169,7 +174,7 @@ impl<'a> Pool<'a> {
         data: &[u8],
     ) -> Result<(), TransferError> {
         let layer = self.begin(pages, layer, rows, data.len(), Action::CheckEmpty)?;
-        let piece_bytes = layer.at_once * self.program.page as usize * layer.row_bytes;
+        let piece_bytes = layer.at_once * layer.page_rows * layer.row_bytes;
         for (pages, piece) in pages.chunks(layer.at_once).zip(data.chunks(piece_bytes)) {
             self.staging.bytes()[FIRST_ROW..][..piece.len()].copy_from_slice(piece);
             self.run(&layer, pages, piece.len() / layer.row_bytes, Action::Import)?;
@@ -188,10 +193,11 @@ impl<'a> Pool<'a> {
     ) -> Result<Layer<'a>, TransferError> {
         let found = self.devices.iter().find_map(|device| Some((device, device.layer(layer)?)));
         let (device, placement) = found.ok_or(TransferError::Shape)?;
-        let (page, row_bytes) =
-            (self.program.page as usize, self.program.block(layer).row_bytes as usize);
+        let (group, row_bytes) =
+            (self.program.block(layer).group, self.program.block(layer).row_bytes as usize);
+        let (keep, page) = (self.program.groups[group], self.program.page_rows(group) as usize);
+        let (taken, rows) = (if keep == Keep::Latest { rows } else { 0 }, keep.moved(rows));
         let pages = pages.get(..rows.div_ceil(page)).ok_or(TransferError::Shape)?;
-        let group = self.program.block(layer).group;
         if !self.info.has_pages(group, pages) || rows.checked_mul(row_bytes) != Some(bytes) {
             return Err(TransferError::Shape);
         }
@@ -201,6 +207,8 @@ impl<'a> Pool<'a> {
             placement,
             group,
             row_bytes,
+            page_rows: page,
+            taken,
             at_once: at_once.min(wire::PAGES_A_LAUNCH),
         };
         if check_stamps() {
@@ -223,8 +231,8 @@ impl<'a> Pool<'a> {
         rows: usize,
         action: Action,
     ) -> Result<(), Fault> {
-        let Layer { device, placement, group, row_bytes, .. } = *layer;
-        let pages = &pages[..rows.div_ceil(self.program.page as usize)];
+        let Layer { device, placement, group, row_bytes, page_rows, taken, .. } = *layer;
+        let pages = &pages[..rows.div_ceil(page_rows)];
         let [first_row, stamps, layers] = cache(device, placement, group);
         let fields = [
             first_row,
@@ -232,6 +240,7 @@ impl<'a> Pool<'a> {
             layers,
             row_bytes as u64,
             rows as u64,
+            taken as u64,
             action as u64,
             self.staging.address() + FIRST_ROW as u64,
             self.staging.address(),

@@ -87,7 +87,8 @@ impl Probe for Cuda {
             let (size, most) = match launch.count {
                 Count::Splits => (1, 1),
                 Count::Tiles => (36, program.chunk),
-                Count::Samples | Count::Spans => (first + 2, program.batch),
+                Count::Samples => (first + 2, program.batch),
+                Count::Spans => (11, program.chunk),
                 Count::Rows => (first + 2, program.chunk),
             };
             sizes.insert(size.min(last).min(most));

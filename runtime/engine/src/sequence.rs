@@ -55,6 +55,8 @@ pub(crate) struct Sequence {
     pub written: usize,
     /// `written`, plus the rows of its steps in flight.
     pub scheduled: usize,
+    /// Where its prompt leaves the rows that the cache had when it started.
+    pub fork: usize,
     /// Guesses at the tokens after its last, for its next step or the one in flight.
     pub drafts: Vec<u32>,
     /// The rows after `written` that its last page holds, of guesses that were wrong.
@@ -98,6 +100,7 @@ impl Sequence {
             tables: Tables::default(),
             written: 0,
             scheduled: 0,
+            fork: 0,
             drafts: Vec::new(),
             discard: 0,
             in_flight: 0,
@@ -146,15 +149,16 @@ impl Sequence {
         }
     }
 
-    /// Where a state is saved for the cache: where the same prompt could start again from it.
-    pub fn snapshot(&self, page: usize) -> Option<usize> {
+    /// Where states are saved for the cache: for the next prompt that begins as this one and an
+    /// earlier one do, and for the same prompt again.
+    fn snapshots(&self, page: usize) -> impl Iterator<Item = usize> {
         let end = (self.prompt_len() - 1) / page * page;
-        (self.prefix.is_some() && end > 0).then_some(end)
+        [self.fork.min(end), end].into_iter().filter(|&at| self.prefix.is_some() && at > 0)
     }
 
     /// The positions at which its states are saved: for the cache, and for a hand-off.
     pub fn marks(&self, page: usize) -> impl Iterator<Item = usize> {
-        self.snapshot(page).into_iter().chain(self.transfer.hold.map(|_| self.prompt_len() - 1))
+        self.snapshots(page).chain(self.transfer.hold.map(|_| self.prompt_len() - 1))
     }
 
     /// The rows that it would compute next.
@@ -172,7 +176,7 @@ impl Sequence {
 
     /// Offers the cache its pages that are newly full.
     pub fn seal(&mut self, kv: &mut Kv, page: usize) {
-        let with_state = self.snapshot(page) == Some(self.written);
+        let with_state = self.snapshots(page).any(|at| at == self.written);
         let Some(mut prefix) = self.prefix.take() else { return };
         let full = self.written.min(self.known()) / page;
         for index in prefix.keys().len()..full {

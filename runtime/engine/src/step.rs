@@ -56,9 +56,15 @@ impl Step {
     /// A span's pages in one group, which keeps rows in pages of `page`.
     #[inline]
     pub fn table(&self, span: &Span, group: usize, page: usize) -> Table<'_> {
-        let Range { start, end } = span.pages[group];
-        let pages = &self.pages[start as usize..end as usize];
+        let pages = self.listed(span, group);
         Table { first: span.positions().end.div_ceil(page) - pages.len(), pages }
+    }
+
+    /// A span's pages in one group, of rows or of states.
+    #[inline]
+    pub fn listed(&self, span: &Span, group: usize) -> &[PageRef] {
+        let Range { start, end } = span.pages[group];
+        &self.pages[start as usize..end as usize]
     }
 }
 

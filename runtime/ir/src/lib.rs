@@ -35,6 +35,8 @@ pub struct Graph {
     /// The indexer's latest selection. Like the residual stream, it lives for the whole step.
     pub selection: Option<ValueId>,
     pub embedding: Matrix,
+    /// Multiplies a token's row of it.
+    pub embedding_scale: f32,
     /// Each distinct kind of layer, once.
     pub blocks: Vec<Block>,
     /// Each layer's index into `blocks`.
@@ -42,6 +44,8 @@ pub struct Graph {
     pub final_norm: Norm,
     /// Equal to `embedding` if the two are tied.
     pub head: Matrix,
+    /// Logits become `cap * tanh(logit / cap)`.
+    pub logit_cap: Option<f32>,
 }
 
 /// One kind of layer.

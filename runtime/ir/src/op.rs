@@ -17,6 +17,8 @@ pub enum Op {
     Route(Route),
     ExpertsUp(ExpertsUp),
     ExpertsDown(ExpertsDown),
+    Convolve(Convolve),
+    Delta(Delta),
 }
 
 /// `input × parts`, with f32 sums. The parts have one encoding and all or none a bias, and their
@@ -36,7 +38,7 @@ pub enum Epilogue {
     Store(ValueId),
     /// Adds them to the residual stream.
     Residual,
-    /// The parts are gate and up; keeps `activation(gate) * up`, at the precision.
+    /// The parts are gate and up; keeps `activation.gate(gate, up)`, at the precision.
     Gate(Activation, ValueId),
     /// The parts are query, key and value.
     Qkv(Qkv),
@@ -49,6 +51,8 @@ pub struct Qkv {
     pub heads: u64,
     /// The query's norm and the key's.
     pub norms: Option<[Norm; 2]>,
+    /// Only beside those: the epsilon of a norm with no gain over each value head.
+    pub value_norm: Option<f32>,
     pub rotation: Rotation,
     pub query: ValueId,
     pub keys: StoreId,
@@ -68,9 +72,16 @@ pub struct Map {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Function {
     Copy,
+    /// Each run of as many values as the gain has.
     Normalise(Norm),
-    /// `activation(input)` times this f32 view.
+    /// The input gates this view, which is f32 or at the precision.
     Gate(Activation, View),
+    /// Plus this f32 view.
+    Add(View),
+    /// Times the sigmoid of this one f32.
+    Weigh(View),
+    /// Times this one number.
+    Scale(Vector),
 }
 
 /// Writes the f32 `input` to a store of one head. Its first values, as many as the gain has, are
@@ -96,6 +107,10 @@ pub struct Attention {
     pub values: StoreId,
     pub value_dim: u64,
     pub scale: f32,
+    /// Scaled scores become `cap * tanh(score / cap)`. This and the next are not for latent attention.
+    pub cap: Option<f32>,
+    /// One more score for each head's softmax, as it is, with no value.
+    pub sinks: Option<Vector>,
     pub query: ValueId,
     /// The only positions to read, as [`Select`] gives them.
     pub selection: Option<ValueId>,
@@ -160,16 +175,23 @@ pub struct Experts {
 pub struct Route {
     pub experts: Experts,
     pub logits: View,
+    /// Multiplies them first.
+    pub logit_scale: f32,
     /// With it, scores are sigmoids and it sways only the choice; without, they are a softmax.
     pub bias: Option<Vector>,
-    /// Whether the chosen scores are divided by their sum, before `scale` multiplies them.
+    /// The experts are `groups` equal runs, each ranked by the sum of its two best swayed scores. Only
+    /// those in the `kept_groups` best can be chosen.
+    pub groups: u64,
+    pub kept_groups: u64,
+    /// Whether the chosen scores are divided by their sum, before the scales multiply them.
     pub normalise: bool,
     pub scale: f32,
+    pub expert_scales: Option<Vector>,
     pub choices: ValueId,
     pub weights: ValueId,
 }
 
-/// `activation(gate) * up` of each chosen expert, side by side in `out`, at the precision.
+/// `activation.gate(gate, up)` of each chosen expert, side by side in `out`, at the precision.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ExpertsUp {
     pub experts: Experts,
@@ -178,11 +200,13 @@ pub struct ExpertsUp {
     pub activation: Activation,
     pub gate: Matrix,
     pub up: Matrix,
+    /// Each expert's, for gate and up.
+    pub biases: Option<[Vector; 2]>,
     pub out: ValueId,
 }
 
-/// Projects each chosen expert's part of `input` down into its part of `parts` (f32), then adds
-/// those to the residual stream, weighted, in the order of `choices`.
+/// Projects each chosen expert's part of `input` down into its part of `parts` (f32), then sums
+/// those, weighted, in the order of `choices`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ExpertsDown {
     pub experts: Experts,
@@ -190,5 +214,43 @@ pub struct ExpertsDown {
     pub choices: ValueId,
     pub weights: ValueId,
     pub down: Matrix,
+    /// Each expert's.
+    pub bias: Option<Vector>,
     pub parts: ValueId,
+    /// The sum is added to [`RESIDUAL`], and replaces any other f32 value.
+    pub out: ValueId,
+}
+
+/// The SiLU of a causal convolution of each channel of the f32 `input`, into the f32 `out`. The last
+/// tap meets the row's own input. The store has the inputs before it, as heads from the oldest, and
+/// starts as zeros.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Convolve {
+    pub input: View,
+    pub taps: Vec<Vector>,
+    pub store: StoreId,
+    pub out: ValueId,
+}
+
+/// The gated delta rule, a token at a time, all in f32. `input` is every query, then every key, then
+/// every value; consecutive value heads share a head of the first two.
+///
+/// The store has a matrix `S`, `[key_dim][value_dim]`, for each value head, and starts as zeros. Each
+/// query and key is divided by `sqrt(sum of squares + 1e-6)`, and the query by `sqrt(key_dim)`. Then:
+///
+/// 1. `S *= exp(-exp(rate) * softplus(step + step_bias))`
+/// 2. `S += key ⊗ sigmoid(strength) * (value - key · S)`
+/// 3. `out = query · S`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Delta {
+    pub key_heads: u64,
+    pub key_dim: u64,
+    pub input: ValueId,
+    /// These four have one number for each value head.
+    pub step: View,
+    pub strength: View,
+    pub rate: Vector,
+    pub step_bias: Vector,
+    pub store: StoreId,
+    pub out: ValueId,
 }

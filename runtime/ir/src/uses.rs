@@ -16,6 +16,8 @@ pub struct Uses<'a> {
     /// If each expert has its own of those matrices.
     pub experts: Option<Experts>,
     pub vectors: Vec<&'a Vector>,
+    /// Those of which each expert has its own.
+    pub expert_vectors: Vec<&'a Vector>,
     pub rotation: Option<&'a Rotation>,
 }
 
@@ -55,6 +57,11 @@ impl Op {
                     Uses { vectors: vec![&norm.gain], ..of("norm", &[input.value], &[*out]) }
                 }
                 Function::Gate(_, up) => of("gate", &[input.value, up.value], &[*out]),
+                Function::Add(other) => of("sum of two", &[input.value, other.value], &[*out]),
+                Function::Weigh(by) => of("weighing", &[input.value, by.value], &[*out]),
+                Function::Scale(by) => {
+                    Uses { vectors: vec![by], ..of("scaling", &[input.value], &[*out]) }
+                }
             },
             Op::Write(op) => Uses {
                 stores_written: vec![op.store],
@@ -65,6 +72,7 @@ impl Op {
             Op::Attention(op) => Uses {
                 reads: [op.query].into_iter().chain(op.selection).collect(),
                 stores_read: vec![op.keys, op.values],
+                vectors: op.sinks.iter().collect(),
                 ..of("attention", &[], &[op.out])
             },
             Op::Select(op) => Uses {
@@ -81,19 +89,33 @@ impl Op {
                 Uses { matrices: vec![&op.kv_up], ..of("expand", &[op.input], &[op.out]) }
             }
             Op::Route(op) => Uses {
-                vectors: op.bias.iter().collect(),
+                vectors: op.bias.iter().chain(&op.expert_scales).collect(),
                 ..of("routing", &[op.logits.value], &[op.choices, op.weights])
             },
             Op::ExpertsUp(op) => Uses {
                 matrices: vec![&op.gate, &op.up],
                 experts: Some(op.experts),
                 vectors: gain(&op.input),
+                expert_vectors: op.biases.iter().flatten().collect(),
                 ..of("experts' gate and up", &[op.input.view.value, op.choices], &[op.out])
             },
             Op::ExpertsDown(op) => Uses {
                 matrices: vec![&op.down],
                 experts: Some(op.experts),
-                ..of("experts' down", &[op.input, op.choices, op.weights], &[op.parts, RESIDUAL])
+                expert_vectors: op.bias.iter().collect(),
+                ..of("experts' down", &[op.input, op.choices, op.weights], &[op.parts, op.out])
+            },
+            Op::Convolve(op) => Uses {
+                stores_read: vec![op.store],
+                stores_written: vec![op.store],
+                vectors: op.taps.iter().collect(),
+                ..of("convolution", &[op.input.value], &[op.out])
+            },
+            Op::Delta(op) => Uses {
+                stores_read: vec![op.store],
+                stores_written: vec![op.store],
+                vectors: vec![&op.rate, &op.step_bias],
+                ..of("delta rule", &[op.input, op.step.value, op.strength.value], &[op.out])
             },
         }
     }

@@ -64,7 +64,9 @@ impl Block {
             | Op::Expand(_)
             | Op::Route(_)
             | Op::ExpertsUp(_)
-            | Op::ExpertsDown(_) => 0,
+            | Op::ExpertsDown(_)
+            | Op::Convolve(_)
+            | Op::Delta(_) => 0,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use plimsoll_engine::backend::{Backend, Fault};
 use plimsoll_engine::probe::Probe;
 use plimsoll_ir::plain::{Checkpoint, Evaluator, Stores, Table};
-use plimsoll_ir::{Graph, StoreId, ValueId};
+use plimsoll_ir::{Graph, Keep, StoreId, ValueId};
 
 use crate::{Held, Planner, refused};
 
@@ -41,7 +41,8 @@ impl<'a> Bench<'a> {
         Ok(numbers.chunks(shape.width as usize).map(<[f64]>::to_vec).collect())
     }
 
-    /// Gives a sequence random rows in a layer's stores, from its first page up to `end`.
+    /// Gives a sequence random rows in a layer's stores, from its first page up to `end`; or there a
+    /// random state.
     pub fn invent(
         &mut self,
         layer: usize,
@@ -52,7 +53,7 @@ impl<'a> Bench<'a> {
         let block = self.graph.block(layer);
         let (start, pages) = held.pages(self.graph.group_of(block), self.planner.page());
         let mut data = Vec::new();
-        for position in start..end {
+        for position in end - block.keep().moved(end - start)..end {
             for (index, store) in block.stores.iter().enumerate() {
                 let row = self.planner.noise(store.width() as usize, store.encoding.element);
                 data.extend(store.encoding.element.encode(&row));
@@ -73,10 +74,12 @@ impl<'a> Bench<'a> {
     ) -> Result<(), Fault> {
         let block = self.graph.block(layer);
         let (start, pages) = held.pages(self.graph.group_of(block), self.planner.page());
-        let mut data = vec![0; (end - start) * block.row_bytes() as usize];
+        let pages = if block.keep() == Keep::Latest { &pages[pages.len() - 1..] } else { pages };
+        let positions = end - block.keep().moved(end - start)..end;
+        let mut data = vec![0; positions.len() * block.row_bytes() as usize];
         self.backend.export(pages, layer, end - start, &mut data).map_err(refused)?;
         let mut rest = &data[..];
-        for position in start..end {
+        for position in positions {
             for (index, store) in block.stores.iter().enumerate() {
                 let row;
                 (row, rest) = rest.split_at(store.row_bytes() as usize);

@@ -3,6 +3,7 @@
 
 use plimsoll_engine::backend::{Check, Fault};
 use plimsoll_engine::step::{MAX_TOP, Pick, Sample, Sampled, StepOutput};
+use plimsoll_ir::Keep;
 
 use crate::bench::Bench;
 use crate::{sample, unless};
@@ -52,7 +53,10 @@ pub fn run(bench: &mut Bench) -> Result<Check, Fault> {
     let length = CUTS.iter().sum::<usize>().min(planner.room());
     let tokens: Vec<u32> = (0..length).map(|_| planner.random.u32(..planner.info.vocab)).collect();
     let whole = in_pieces(bench, &tokens, &[length], 0)?;
-    let cut = in_pieces(bench, &tokens, &CUTS, 3)?;
-    let kernel = format!("the same bits from {length} rows at once and in pieces, with discards");
+    // A state cannot be cut back.
+    let (wrong, how) =
+        if bench.graph.groups().contains(&Keep::Latest) { (0, "") } else { (3, ", with discards") };
+    let cut = in_pieces(bench, &tokens, &CUTS, wrong)?;
+    let kernel = format!("the same bits from {length} rows at once and in pieces{how}");
     Ok(Check { kernel, error: unless(whole.is_some() && whole == cut), tolerance: 0.0 })
 }

@@ -49,7 +49,8 @@ impl Planner {
 
     /// The rows of one sequence that every pool has room for.
     pub fn room(&self) -> usize {
-        let pages = self.info.capacity.groups().iter().map(|group| group.allocated().0 as usize);
+        let groups = self.info.capacity.groups().iter().filter(|group| group.keep != Keep::Latest);
+        let pages = groups.map(|group| group.allocated().0 as usize);
         pages.map(|pages| pages.saturating_mul(self.page())).fold(self.context(), usize::min)
     }
 
@@ -63,7 +64,8 @@ impl Planner {
         let first = if with_past { keep.first_row(rows.start) } else { rows.start };
         match keep {
             Keep::All | Keep::Last(_) => first / self.page()..rows.end.div_ceil(self.page()),
-            Keep::Latest => 0..1,
+            // Several rows leave the state before them as it is, and go on in a second page.
+            Keep::Latest => 0..1 + usize::from(rows.start > 0 && rows.len() > 1),
         }
     }
 
@@ -131,6 +133,7 @@ impl Planner {
                 let numbers =
                     self.numbers(self.info.capacity.groups()[index].keep, positions, true);
                 let start = step.pages.len() as u32;
+                let numbers = numbers.take_while(|number| *number < first + pages.len());
                 step.pages.extend(numbers.map(|number| pages[number.saturating_sub(*first)]));
                 span.pages[index] = start..step.pages.len() as u32;
             }

@@ -82,7 +82,12 @@ impl<'t, 'a> Trial<'t, 'a> {
         bench.probe()?.begin(site, &step)?;
 
         let effort = if depth == Depth::Full { 4 } else { 1 };
-        let wanted = effort * if with_past || uses.experts.is_some() { COSTLY_ROWS } else { ROWS };
+        let wanted = match (with_past, uses.stores_written.is_empty()) {
+            // A state passes through every row.
+            (true, false) => count,
+            (true, true) => effort * COSTLY_ROWS,
+            (false, _) => effort * if uses.experts.is_some() { COSTLY_ROWS } else { ROWS },
+        };
         // The last row is a span of its own, so the one before it ends the long span.
         let mut chosen = BTreeSet::from([first, count.saturating_sub(2).max(first), count - 1]);
         while chosen.len() < wanted.min(count - first) {
@@ -162,7 +167,7 @@ impl<'t, 'a> Trial<'t, 'a> {
             self.bench.invent(
                 layer,
                 held,
-                if reads { rows.end } else { rows.start },
+                if writes { rows.start } else { rows.end },
                 &mut stores,
             )?;
         }
@@ -170,7 +175,9 @@ impl<'t, 'a> Trial<'t, 'a> {
         // reads experts' numbers only as routing has just made them.
         let is_partner = |other: &Op| match other {
             Op::Route(route) => uses.reads.contains(&route.choices),
-            Op::Linear(_) | Op::Write(_) => writes && !other.uses().stores_written.is_empty(),
+            Op::Linear(_) | Op::Write(_) | Op::Convolve(_) | Op::Delta(_) => {
+                writes && !other.uses().stores_written.is_empty()
+            }
             Op::Map(_)
             | Op::Attention(_)
             | Op::Select(_)
@@ -226,6 +233,8 @@ impl<'t, 'a> Trial<'t, 'a> {
         for &store in &uses.stores_written {
             let mut comparison = Comparison::default();
             let places = rows.iter().map(|row| (row.sequence, store, row.position));
+            // Only a span's last state is left.
+            let places = places.filter(|place| !reads || self.spans[place.0].end == place.2 + 1);
             places.for_each(|place| comparison.extend(&kept[&place], &stores[&place]));
             errors.push(comparison.error());
         }
@@ -298,6 +307,12 @@ fn output_sizes(block: &Block, op: &Op) -> (Vec<u64>, u64) {
         Op::Absorb(op) => (vec![op.shape.kv_rank], 1),
         Op::Expand(op) => (vec![op.shape.value_dim], 1),
         Op::Linear(_) | Op::ExpertsUp(_) | Op::ExpertsDown(_) => (rows(), 1),
-        Op::Map(_) | Op::Write(_) | Op::Attention(_) | Op::Select(_) | Op::Route(_) => (vec![], 1),
+        Op::Map(_)
+        | Op::Write(_)
+        | Op::Attention(_)
+        | Op::Select(_)
+        | Op::Route(_)
+        | Op::Convolve(_)
+        | Op::Delta(_) => (vec![], 1),
     }
 }

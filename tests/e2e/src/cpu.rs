@@ -2,6 +2,11 @@
 
 fn main() -> std::process::ExitCode {
     plimsoll_fixtures::main(
-        &[plimsoll_fixtures::cpu(), plimsoll_fixtures::altered().into()].concat(),
+        &[
+            plimsoll_fixtures::cpu(),
+            plimsoll_fixtures::more_cpu(),
+            plimsoll_fixtures::altered().into(),
+        ]
+        .concat(),
     )
 }

@@ -1,7 +1,7 @@
 //! The command line of the GPU deployment that `FIXTURE` names.
 
 fn main() -> std::process::ExitCode {
-    plimsoll_fixtures::main(&plimsoll_fixtures::deployments!("../fixtures/specs/gpu.plim":
+    let first = plimsoll_fixtures::deployments!("../fixtures/specs/gpu.plim":
         "llama" "llama_f32" "llama_tight" "llama_split"
         "mistral" "mistral_f32"
         "ministral" "ministral_f32" "ministral_tight" "ministral_split"
@@ -12,5 +12,16 @@ fn main() -> std::process::ExitCode {
         "glm_moe_dsa" "glm_moe_dsa_f32" "glm_moe_dsa_pipeline"
         "glm_fp8" "glm_fp8_f32"
         "smollm2"
-    ))
+    );
+    let more = plimsoll_fixtures::deployments!("../fixtures/specs/more_gpu.plim":
+        "deepseek_v3" "deepseek_v3_f32"
+        "gemma2" "gemma2_f32"
+        "gemma3_text" "gemma3_text_f32" "gemma3_text_tight" "gemma3_text_split"
+        "gemma4" "gemma4_f32"
+        "gpt_oss" "gpt_oss_f32" "gpt_oss_tight" "gpt_oss_split"
+        "phi3_mini_long" "phi3_mini_long_f32"
+        "qwen3_5" "qwen3_5_f32" "qwen3_5_tight" "qwen3_5_split"
+        "qwen3_5_moe" "qwen3_5_moe_f32"
+    );
+    plimsoll_fixtures::main(&[&first[..], &more].concat())
 }

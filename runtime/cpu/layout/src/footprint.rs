@@ -63,8 +63,10 @@ impl Footprint {
 
 impl Sizes {
     fn weights(&self, op: &Op) -> usize {
-        let Uses { matrices, vectors, experts, .. } = op.uses();
-        let vectors: usize = vectors.iter().map(|vector| floats(vector.length as usize)).sum();
+        let Uses { matrices, vectors, expert_vectors, experts, .. } = op.uses();
+        let copies = experts.map_or(1, |experts| experts.count as usize);
+        let size = |all: &[&Vector]| all.iter().map(|it| floats(it.length as usize)).sum::<usize>();
+        let vectors = size(&vectors) + copies * size(&expert_vectors);
         let Some(&first) = matrices.first() else { return vectors };
         // An op's matrices are packed as one.
         let (rows, columns) = match op {
@@ -73,9 +75,14 @@ impl Sizes {
             Op::Linear(_) | Op::ExpertsUp(_) | Op::ExpertsDown(_) => {
                 (matrices.iter().map(|matrix| matrix.rows).sum(), first.columns)
             }
-            Op::Map(_) | Op::Write(_) | Op::Attention(_) | Op::Select(_) | Op::Route(_) => (0, 0),
+            Op::Map(_)
+            | Op::Write(_)
+            | Op::Attention(_)
+            | Op::Select(_)
+            | Op::Route(_)
+            | Op::Convolve(_)
+            | Op::Delta(_) => (0, 0),
         };
-        let copies = experts.map_or(1, |experts| experts.count as usize);
         vectors + copies * Format::of(first).matrix(columns as usize, rows as usize, self.element)
     }
 

@@ -9,7 +9,7 @@ mod need;
 pub use footprint::Footprint;
 use footprint::Sizes;
 pub use need::Need;
-use plimsoll_ir::{Block, Element, Matrix, Op, StoreId};
+use plimsoll_ir::{Block, Element, Keep, Matrix, Op, StoreId};
 
 /// Buffers start on a cache line.
 pub const LINE: usize = 64;
@@ -25,6 +25,8 @@ pub const ROW_BLOCK: usize = 264;
 pub const TILE_ROWS: usize = 6;
 /// Steps of at most this many rows spread one row's attention over several threads.
 pub const SPLIT_ROWS: usize = 8;
+/// The channels that one thread convolves at a time.
+pub const CHANNELS: usize = 512;
 /// The most threads. Each has a lane of scratch, which is planned for all and touched on use.
 pub const MAX_THREADS: usize = 256;
 /// A page's generation and its count of rows written, for one plane of one layer.
@@ -80,11 +82,16 @@ pub enum Form {
     Values,
     /// `[tokens][words]`, for rows that are gathered and then serve as both.
     Rows,
+    /// No strip at all: one sequence's f32 state, as the graph lays it out.
+    State,
 }
 
 impl Form {
     /// The one that suits the store's reader.
     pub fn of(block: &Block, store: StoreId) -> Form {
+        if block.keep() == Keep::Latest {
+            return Form::State;
+        }
         let reader = |op: &Op| {
             let Op::Attention(op) = op else { return None };
             (op.values == store).then_some(if op.keys == store { Form::Rows } else { Form::Values })

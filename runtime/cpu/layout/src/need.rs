@@ -121,7 +121,7 @@ impl Sizes {
                 match Form::of(block, op.keys) {
                     Form::Rows => Need::attend(heads, SEGMENT, key_dim, value_dim, element)
                         .and(Need::row(key_dim)),
-                    Form::Keys | Form::Values => {
+                    Form::Keys | Form::Values | Form::State => {
                         Need::attend(STRIP * heads / kv_heads, STRIP, key_dim, value_dim, element)
                             .and(Need::partials(self.context, heads, value_dim))
                     }
@@ -139,6 +139,9 @@ impl Sizes {
             }
             Op::Expand(op) => self.multiply(&op.kv_up, op.shape.value_dim as usize),
             Op::Route(op) => Need::route(op.experts.count as usize),
+            // The inputs before a span, and the part of a state that a thread works on.
+            Op::Convolve(op) => Need { lane: floats(op.taps.len() * CHANNELS), shared: 0 },
+            Op::Delta(op) => Need { lane: floats(op.key_dim as usize * PANEL), shared: 0 },
             Op::ExpertsUp(op) => self.input(&op.input).and(self.experts(op.experts, &op.gate)),
             Op::ExpertsDown(op) => self.experts(op.experts, &op.down),
         }

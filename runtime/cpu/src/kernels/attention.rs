@@ -42,6 +42,8 @@ pub struct Segment<'a> {
     pub ahead: [&'a [*const u32]; 2],
     /// Multiplies the scores.
     pub scale: f32,
+    /// Scaled scores become `cap * tanh(score / cap)`.
+    pub cap: Option<f32>,
     /// Merge into the states, which hold the earlier segments, instead of replacing them.
     pub merge: bool,
 }
@@ -148,7 +150,7 @@ unsafe fn attend_band<I: Simd, E: Element, const PREFETCH: bool>(
     let sides = replacing(job.queries.as_ptr().add(rows.start * depth), depth, scores, stride);
     let (scores, spare) = (sides.out, spare.as_mut_ptr().cast::<u32>());
     let weights = if widens::<I, E>() { scores.cast() } else { spare };
-    let scale = job.scale * std::f32::consts::LOG2_E;
+    let scale = if job.cap.is_some() { 1.0 } else { job.scale } * std::f32::consts::LOG2_E;
     let all = job.keys.len() * STRIP;
     let visible = |row: usize| match job.visible < all {
         true => (job.visible + (rows.start + row) / job.group).min(all),
@@ -169,6 +171,13 @@ unsafe fn attend_band<I: Simd, E: Element, const PREFETCH: bool>(
 
     for row in 0..rows.len() {
         let (scores, seen) = (scores.add(row * stride), hidden(row)..visible(row));
+        if let Some(cap) = job.cap {
+            super::rows::cap::<I>(
+                std::slice::from_raw_parts_mut(scores, strips * STRIP),
+                job.scale,
+                cap,
+            );
+        }
         std::slice::from_raw_parts_mut(scores, seen.start).fill(f32::NEG_INFINITY);
         target[row * size + width] =
             if seen.is_empty() { NOTHING } else { maximum::<I>(scores, seen.end) * scale };

@@ -7,6 +7,7 @@ pub mod integer;
 mod matmul;
 mod panels;
 mod rows;
+mod states;
 mod strips;
 mod tile;
 mod widened;
@@ -15,7 +16,8 @@ pub use attention::Segment;
 use element::{Bf16, Element, F32};
 pub use matmul::Product;
 pub use panels::Ahead;
-use plimsoll_cpu_layout::{Format, ROW_BLOCK};
+use plimsoll_cpu_layout::{Format, PANEL, ROW_BLOCK};
+pub use states::Token;
 pub use tile::Sides;
 
 use crate::isa::Simd;
@@ -47,6 +49,10 @@ pub struct Kernels {
     pub narrow: fn(&[f32], &mut [u32]),
     pub rotate: fn(&mut [f32], &[f32], Pairing),
     pub gate: unsafe fn(Activation, &[f32], *mut u32, usize),
+    pub gate_row: fn(Activation, &mut [f32], &[f32]),
+    pub cap: fn(&mut [f32], f32, f32),
+    pub convolve: fn(&[[&[f32]; 2]], &mut [f32]),
+    pub delta: fn(&mut [f32], &Token, &mut [f32; PANEL]),
     pub add_scaled: fn(&mut [f32], &[f32], f32),
     pub add_positive: fn(&mut [f32], &[f32], f32),
     pub largest: fn(&[f32]) -> f32,
@@ -107,6 +113,10 @@ impl Kernels {
             narrow: compiled!(I, rows::narrow::<I, E>, row, out),
             rotate: compiled!(I, rows::rotate::<I>, row, angles, pairing),
             gate: compiled!(I, rows::gate::<I, E>, activation, sums, out, stride),
+            gate_row: compiled!(I, rows::gate_row::<I>, activation, gates, ups),
+            cap: compiled!(I, rows::cap::<I>, row, scale, cap),
+            convolve: compiled!(I, states::convolve::<I>, taps, out),
+            delta: compiled!(I, states::delta::<I>, state, token, out),
             add_scaled: compiled!(I, rows::add_scaled::<I>, sum, row, weight),
             add_positive: compiled!(I, rows::add_positive::<I>, sum, row, weight),
             largest: compiled!(I, rows::largest::<I>, logits),

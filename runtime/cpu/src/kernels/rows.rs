@@ -62,7 +62,7 @@ pub unsafe fn rotate<I: Simd>(row: &mut [f32], angles: &[f32], pairing: Pairing)
     }
 }
 
-/// `activation(gate) * up` for each row of `sums`, which is 32 gates and then 32 ups. `out` must be valid
+/// `activation.gate(gate, up)` for each row of `sums`, which is 32 gates and then 32 ups. `out` must be valid
 /// for as many rows of 32 values at the precision, `stride` words apart.
 #[inline(always)]
 pub unsafe fn gate<I: Simd, E: Element>(
@@ -71,24 +71,63 @@ pub unsafe fn gate<I: Simd, E: Element>(
     out: *mut u32,
     stride: usize,
 ) {
-    let (one, floor) = (I::splat(1.0), I::splat(-87.0));
+    let one = I::splat(1.0);
     for (row, from) in sums.chunks_exact(2 * PANEL).enumerate() {
         let mut halves = [one; 2];
         for (half, result) in halves.iter_mut().enumerate() {
             let gate = I::load(from.as_ptr().add(half * LANES));
             let up = I::load(from.as_ptr().add(PANEL + half * LANES));
-            // Each is the gate times the sigmoid of something.
-            let logit = match activation {
-                Activation::Silu => gate,
-                Activation::Gelu => {
-                    let square = I::mul(gate, gate);
-                    I::mul(gate, I::mul_add(square, I::splat(0.071_354_82), I::splat(1.595_769_2)))
-                }
-            };
-            let decay = exp2::<I>(I::mul(I::max(floor, logit), I::splat(-LOG2_E)));
-            *result = I::mul(I::div(gate, I::add(one, decay)), up);
+            *result = gated::<I>(activation, gate, up);
         }
         E::store::<I>(out.add(row * stride), halves[0], halves[1]);
+    }
+}
+
+/// The same for one row, in f32 and in the place of `gates`.
+#[inline(always)]
+pub unsafe fn gate_row<I: Simd>(activation: Activation, gates: &mut [f32], ups: &[f32]) {
+    for (gate, up) in gates.chunks_exact_mut(LANES).zip(ups.chunks_exact(LANES)) {
+        I::store(
+            gate.as_mut_ptr(),
+            gated::<I>(activation, I::load(gate.as_ptr()), I::load(up.as_ptr())),
+        );
+    }
+}
+
+#[inline(always)]
+unsafe fn gated<I: Simd>(activation: Activation, gate: I::V, up: I::V) -> I::V {
+    let (zero, one) = (I::splat(0.0), I::splat(1.0));
+    let (factor, logit, up) = match activation {
+        Activation::Silu => (gate, gate, up),
+        Activation::Gelu => {
+            let cubic =
+                I::mul_add(I::mul(gate, gate), I::splat(0.071_354_82), I::splat(1.595_769_2));
+            (gate, I::mul(gate, cubic), up)
+        }
+        Activation::Sigmoid => (one, gate, up),
+        Activation::Clamped(limit) => {
+            let floor = I::splat(-limit);
+            let gate = I::sub(zero, I::max(floor, I::sub(zero, gate)));
+            let negated = I::max(floor, I::sub(zero, I::max(floor, up)));
+            (gate, I::mul(gate, I::splat(1.702)), I::sub(one, negated))
+        }
+    };
+    I::mul(times_sigmoid::<I>(factor, logit), up)
+}
+
+#[inline(always)]
+pub unsafe fn times_sigmoid<I: Simd>(factor: I::V, logit: I::V) -> I::V {
+    let decay = exp2::<I>(I::mul(I::max(I::splat(-87.0), logit), I::splat(-LOG2_E)));
+    I::div(factor, I::add(I::splat(1.0), decay))
+}
+
+/// `cap * tanh(scale * row / cap)`, in place. An infinity becomes NaN, so that it is still noticed.
+#[inline(always)]
+pub unsafe fn cap<I: Simd>(row: &mut [f32], scale: f32, cap: f32) {
+    for chunk in row.chunks_exact_mut(LANES) {
+        let logit = I::mul(I::load(chunk.as_ptr()), I::splat(2.0 * scale / cap));
+        let capped = I::sub(times_sigmoid::<I>(I::splat(2.0 * cap), logit), I::splat(cap));
+        I::store(chunk.as_mut_ptr(), I::mul_add(logit, I::splat(0.0), capped));
     }
 }
 

@@ -13,9 +13,10 @@ use plimsoll_engine::step::Table;
 use super::Op;
 use crate::cache::Plane;
 use crate::kernels::Segment;
+use crate::loader::Vector;
 use crate::memory::{Rows, Scratch};
 use crate::pass::{Block, Pass};
-use crate::{At, Error, Loader};
+use crate::{At, Error, Loader, ir};
 
 /// The addresses of one segment's strips.
 pub(super) struct Strips {
@@ -90,6 +91,8 @@ fn length(block: &Block) -> usize {
 
 pub struct Attention<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> {
     scale: f32,
+    cap: Option<f32>,
+    sinks: Option<Vector>,
     query: Rows<u32>,
     out: Rows<u32>,
     keys: Arc<Plane>,
@@ -102,12 +105,15 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEAD
 
     pub fn load(
         loader: &mut Loader,
-        scale: f32,
+        (scale, cap): (f32, Option<f32>),
+        sinks: Option<ir::Vector>,
         [query, out]: [At; 2],
         [keys, values]: [usize; 2],
     ) -> Result<(), Error> {
         let op = Self {
             scale,
+            cap,
+            sinks: loader.optional(sinks)?,
             query: loader.words(query, HEADS * DIM)?,
             out: loader.words(out, HEADS * DIM)?,
             keys: loader.plane(keys, KV_HEADS, DIM)?,
@@ -190,6 +196,7 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEAD
                         .as_ref()
                         .map_or([&[]; 2], |[keys, values]| [keys.all(), values.all()]),
                     scale: self.scale,
+                    cap: self.cap,
                     merge: segment > item.segments.start,
                 };
                 (pass.kernels.attend)(&job, states, room);
@@ -198,11 +205,17 @@ impl<const HEADS: usize, const KV_HEADS: usize, const DIM: usize> Attention<HEAD
     }
 
     /// Writes a block's results for one KV head: zeros if its span has failed.
-    fn finish(&self, pass: &Pass, block: &Block, head: usize, states: &[f32]) {
+    fn finish(&self, pass: &Pass, block: &Block, head: usize, states: &mut [f32]) {
         let (words, failed) =
             (pass.kernels.precision.words(DIM), pass.pages(block.place.span, &self.keys).is_none());
-        for (index, state) in states.chunks_exact(Self::STATE).enumerate() {
-            let out = self.out.columns(head * Self::GROUP + index % Self::GROUP, words);
+        for (index, state) in states.chunks_exact_mut(Self::STATE).enumerate() {
+            let head = head * Self::GROUP + index % Self::GROUP;
+            if let Some(sinks) = &self.sinks {
+                // A state's scores are powers of two, and its total is relative to the largest.
+                let score = f64::from(sinks.values()[head]) * std::f64::consts::LOG2_E;
+                state[DIM + 1] += (score - f64::from(state[DIM])).exp2() as f32;
+            }
+            let out = self.out.columns(head, words);
             // SAFETY: this head of this row belongs to the calling item.
             let out = unsafe { out.write(block.row + index / Self::GROUP) };
             if failed { out.fill(0) } else { (pass.kernels.finish)(state, out) }

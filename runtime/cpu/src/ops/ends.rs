@@ -13,13 +13,19 @@ use crate::{At, Error, Loader, ir};
 #[derive(Clone, Copy)]
 pub struct Embed {
     table: Packed,
+    scale: f32,
     residual: Rows<f32>,
 }
 
 impl Embed {
-    pub fn load(loader: &mut Loader, table: ir::Matrix, residual: At) -> Result<Embed, Error> {
+    pub fn load(
+        loader: &mut Loader,
+        table: ir::Matrix,
+        scale: f32,
+        residual: At,
+    ) -> Result<Embed, Error> {
         let table = loader.stack(&[table])?;
-        let embed = Embed { table, residual: loader.value(residual, table.inputs)? };
+        let embed = Embed { table, scale, residual: loader.value(residual, table.inputs)? };
         loader.push(embed);
         Ok(embed)
     }
@@ -31,6 +37,7 @@ impl Op for Embed {
             // SAFETY: the row is this call's.
             let out = unsafe { self.residual.write(row) };
             self.table.read_output(pass.kernels, scratch, pass.step.tokens[row] as usize, out);
+            out.iter_mut().for_each(|value| *value *= self.scale);
         });
     }
 }
@@ -40,6 +47,7 @@ pub struct Head {
     residual: Rows<f32>,
     gain: Gain,
     matrix: Packed,
+    cap: Option<f32>,
     /// One row a sample, padded to whole panels.
     pub(crate) logits: Rows<f32>,
 }
@@ -51,6 +59,7 @@ impl Head {
         embed: Embed,
         norm: Norm,
         own: Option<ir::Matrix>,
+        cap: Option<f32>,
     ) -> Result<Head, Error> {
         let gain = norm.load(loader)?;
         let matrix = own.map_or(Ok(embed.table), |own| loader.stack(&[own]))?;
@@ -59,7 +68,7 @@ impl Head {
             layout::logits(loader.shape.batch, loader.shape.vocab),
             matrix.count * PANEL,
         )?;
-        Ok(Head { residual: embed.residual, gain, matrix: loader.in_order(matrix), logits })
+        Ok(Head { residual: embed.residual, gain, matrix: loader.in_order(matrix), cap, logits })
     }
 }
 
@@ -74,11 +83,18 @@ impl Op for Head {
         self.matrix.each_unit(pass, 0..samples.len(), |scratch, unit| {
             let out = Rows {
                 start: self.logits.at(unit.rows.start, unit.panels.start * PANEL),
+                width: unit.panels.len() * PANEL,
                 ..self.logits
             };
             let sides = sides(left.skip(unit.rows.start), out);
             // SAFETY: these rows of these columns are this item's.
-            unsafe { self.matrix.multiply(pass.kernels, scratch, sides, &unit) };
+            unsafe {
+                self.matrix.multiply(pass.kernels, scratch, sides, &unit);
+                if let Some(cap) = self.cap {
+                    (0..unit.rows.len())
+                        .for_each(|row| (pass.kernels.cap)(out.write(row), 1.0, cap));
+                }
+            }
         });
     }
 }

@@ -7,84 +7,12 @@ use plimsoll_cpu_layout::{PANEL, ROW_BLOCK};
 
 use super::input::Left;
 use super::linear::load_gated;
-use super::{Input, Op, best, index_of, ranked};
+use super::{Input, Op};
 use crate::loader::Vector;
 use crate::memory::{Rows, Scratch};
 use crate::packed::{Packed, Unit, sides};
 use crate::pass::Pass;
 use crate::{Activation, At, Error, Loader, ir};
-
-/// How a router's logits become weights.
-#[derive(Clone, Debug)]
-pub struct Routing {
-    /// With a bias, scores are sigmoids and the bias sways only the choice; without, a softmax.
-    pub bias: Option<ir::Vector>,
-    pub normalise: bool,
-    pub scale: f32,
-}
-
-/// Chooses `ACTIVE` of `COUNT` experts for each row.
-pub struct Route<const COUNT: usize, const ACTIVE: usize> {
-    routing: Routing,
-    bias: Option<Vector>,
-    logits: Rows<f32>,
-    choices: Rows<u32>,
-    weights: Rows<f32>,
-}
-
-impl<const COUNT: usize, const ACTIVE: usize> Route<COUNT, ACTIVE> {
-    pub fn load(
-        loader: &mut Loader,
-        routing: Routing,
-        logits: At,
-        choices: At,
-        weights: At,
-    ) -> Result<(), Error> {
-        let op = Self {
-            bias: routing.bias.clone().map(|bias| loader.vector(&[bias])).transpose()?,
-            routing,
-            logits: loader.value(logits, COUNT)?,
-            choices: loader.value(choices, ACTIVE)?,
-            weights: loader.value(weights, ACTIVE)?,
-        };
-        loader.push(op);
-        Ok(())
-    }
-}
-
-impl<const COUNT: usize, const ACTIVE: usize> Op for Route<COUNT, ACTIVE> {
-    fn run(&self, pass: &Pass) {
-        let exp = |x: f32| f64::from(x).exp() as f32;
-        pass.each_row(pass.rows.clone(), |mut scratch, row| {
-            // SAFETY: the row is this call's.
-            let (logits, choices, weights) = unsafe {
-                (self.logits.read(row), self.choices.write(row), self.weights.write(row))
-            };
-            let (scores, keys) = (scratch.take::<f32>(COUNT), scratch.take::<u64>(COUNT));
-            let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-            for (expert, &logit) in logits.iter().enumerate() {
-                (scores[expert], keys[expert]) = match &self.bias {
-                    Some(bias) => {
-                        let score = (1.0 + exp(-logit)).recip();
-                        (score, ranked(score + bias.values()[expert], expert))
-                    }
-                    None => (exp(logit - largest), ranked(logit, expert)),
-                };
-            }
-            let chosen = best(keys, ACTIVE);
-            chosen.sort_unstable_by_key(|&key| index_of(key));
-            let total = match (self.routing.normalise, &self.bias) {
-                (true, _) => chosen.iter().map(|&key| scores[index_of(key)]).sum::<f32>() + 1e-20,
-                (false, None) => scores.iter().sum(),
-                (false, Some(_)) => 1.0,
-            };
-            for ((choice, weight), &key) in choices.iter_mut().zip(weights).zip(&*chosen) {
-                *choice = index_of(key) as u32;
-                *weight = scores[index_of(key)] / total * self.routing.scale;
-            }
-        });
-    }
-}
 
 /// Takes a choice, some panels and their sums.
 type Finish<'a> = dyn Fn(usize, Range<usize>, &[f32]) + Sync + 'a;
@@ -92,6 +20,8 @@ type Finish<'a> = dyn Fn(usize, Range<usize>, &[f32]) + Sync + 'a;
 /// Each expert's matrix, and the step's choices.
 struct Grouped {
     experts: Vec<Packed>,
+    /// For each expert: none, or one for each of the projections whose panels alternate.
+    biases: Vec<Vec<Vector>>,
     choices: Rows<u32>,
 }
 
@@ -100,13 +30,17 @@ impl Grouped {
         loader: &mut Loader,
         count: usize,
         choices: Rows<u32>,
+        biases: &[ir::Vector],
         pack: impl Fn(&mut Loader) -> Result<Packed, Error>,
     ) -> Result<Grouped, Error> {
         let one = |expert| {
             loader.expert = expert;
-            pack(loader)
+            let own = biases.iter().map(|bias| loader.vector(std::slice::from_ref(bias)));
+            let own = own.collect::<Result<Vec<_>, _>>()?;
+            Ok((pack(loader)?, own))
         };
-        Ok(Grouped { experts: (0..count).map(one).collect::<Result<_, _>>()?, choices })
+        let (experts, biases) = (0..count).map(one).collect::<Result<_, Error>>()?;
+        Ok(Grouped { experts, biases, choices })
     }
 
     /// Multiplies each choice's input by its expert, two panels at a time, and gives
@@ -161,7 +95,13 @@ impl Grouped {
                 let unit = Unit { rows: 0..choices.len(), panels: panels.clone(), ahead, again };
                 // SAFETY: both sides were just taken, at these sizes.
                 unsafe { matrix.multiply(pass.kernels, scratch, sides, &unit) };
-                for (&choice, sums) in choices.iter().zip(sums.chunks_exact(width)) {
+                let biases = &self.biases[expert(choices[0] as usize)];
+                for (&choice, sums) in choices.iter().zip(sums.chunks_exact_mut(width)) {
+                    let biased = panels.clone().zip(sums.chunks_exact_mut(PANEL));
+                    for (panel, sums) in biased.filter(|_| !biases.is_empty()) {
+                        let bias = biases[panel % biases.len()].values();
+                        (pass.kernels.add_scaled)(sums, &bias[panel / biases.len() * PANEL..], 1.0);
+                    }
                     finish(choice as usize, panels.clone(), sums);
                 }
             }
@@ -169,7 +109,7 @@ impl Grouped {
     }
 }
 
-/// `activation(gate) * up` of each row's chosen experts.
+/// `activation.gate(gate, up)` of each row's chosen experts.
 pub struct ExpertsUp<
     const HIDDEN: usize,
     const WIDTH: usize,
@@ -189,13 +129,14 @@ impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: 
         loader: &mut Loader,
         input: Input,
         matrices: [ir::Matrix; 2],
+        biases: &[ir::Vector],
         activation: Activation,
         [choices, out]: [At; 2],
     ) -> Result<(), Error> {
         let left = input.load(loader, HIDDEN)?;
         let choices = loader.value(choices, ACTIVE)?;
         let grouped =
-            Grouped::load(loader, COUNT, choices, |loader| load_gated(loader, &matrices))?;
+            Grouped::load(loader, COUNT, choices, biases, |loader| load_gated(loader, &matrices))?;
         let out = loader.words(out, ACTIVE * WIDTH)?;
         loader.push(Self { left, grouped, activation, out });
         Ok(())
@@ -232,7 +173,7 @@ impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: 
     }
 }
 
-/// Projects each choice down, then adds a row's choices to the residual stream in their order.
+/// Projects each choice down, then sums a row's choices in their order.
 pub struct ExpertsDown<
     const HIDDEN: usize,
     const WIDTH: usize,
@@ -243,7 +184,9 @@ pub struct ExpertsDown<
     grouped: Grouped,
     weights: Rows<f32>,
     parts: Rows<f32>,
-    residual: Rows<f32>,
+    out: Rows<f32>,
+    /// Whether the sum starts from what `out` holds.
+    adds: bool,
 }
 
 impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: usize>
@@ -252,10 +195,12 @@ impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: 
     pub fn load(
         loader: &mut Loader,
         down: ir::Matrix,
-        [input, choices, weights, parts, residual]: [At; 5],
+        bias: &[ir::Vector],
+        [input, choices, weights, parts, out]: [At; 5],
+        adds: bool,
     ) -> Result<(), Error> {
         let choices = loader.value(choices, ACTIVE)?;
-        let grouped = Grouped::load(loader, COUNT, choices, |loader| {
+        let grouped = Grouped::load(loader, COUNT, choices, bias, |loader| {
             loader.stack(std::slice::from_ref(&down))
         })?;
         let op = Self {
@@ -263,7 +208,8 @@ impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: 
             grouped,
             weights: loader.value(weights, ACTIVE)?,
             parts: loader.value(parts, ACTIVE * HIDDEN)?,
-            residual: loader.value(residual, HIDDEN)?,
+            out: loader.value(out, HIDDEN)?,
+            adds,
         };
         loader.push(op);
         Ok(())
@@ -290,10 +236,13 @@ impl<const HIDDEN: usize, const WIDTH: usize, const COUNT: usize, const ACTIVE: 
         );
         pass.each_row(pass.rows.clone(), |_, row| {
             // SAFETY: the row is this call's.
-            let (parts, weights, residual) =
-                unsafe { (self.parts.read(row), self.weights.read(row), self.residual.write(row)) };
+            let (parts, weights, out) =
+                unsafe { (self.parts.read(row), self.weights.read(row), self.out.write(row)) };
+            if !self.adds {
+                out.fill(0.0);
+            }
             for (part, &weight) in parts.chunks_exact(HIDDEN).zip(weights) {
-                (pass.kernels.add_scaled)(residual, part, weight);
+                (pass.kernels.add_scaled)(out, part, weight);
             }
         });
     }

@@ -224,6 +224,7 @@ impl<const HEADS: usize, const RANK: usize, const ROPE: usize> LatentAttention<H
                     values: values.all(),
                     ahead: [&[]; 2],
                     scale: self.scale,
+                    cap: None,
                     merge: first > 0,
                 };
                 (pass.kernels.attend)(&job, states, room);

@@ -14,11 +14,13 @@ mod linear;
 mod map;
 mod qkv;
 mod rope;
+mod route;
+mod states;
 mod write;
 
 pub use attention::Attention;
 pub use ends::{Embed, Head};
-pub use experts::{ExpertsDown, ExpertsUp, Route, Routing};
+pub use experts::{ExpertsDown, ExpertsUp};
 pub use indexer::Select;
 pub use input::{Input, Norm};
 pub use latent::{Absorb, Expand, LatentAttention};
@@ -26,6 +28,8 @@ pub use linear::{Gate, Linear, Matrices};
 pub use map::{Function, Map, Out};
 pub use qkv::Qkv;
 pub use rope::{Angles, Rotation};
+pub use route::{Route, Routing};
+pub use states::{Convolve, Delta};
 pub use write::Write;
 
 use crate::pass::Pass;

@@ -20,6 +20,7 @@ pub struct Qkv<const INPUTS: usize, const HEADS: usize, const KV_HEADS: usize, c
     bias: Option<Vector>,
     /// The queries' and the keys'.
     gains: Option<[Gain; 2]>,
+    value_eps: Option<f32>,
     rotation: Rotation,
     query: Rows<u32>,
     keys: Arc<Plane>,
@@ -33,7 +34,7 @@ impl<const INPUTS: usize, const HEADS: usize, const KV_HEADS: usize, const DIM: 
         loader: &mut Loader,
         input: Input,
         matrices: Matrices,
-        norms: Option<[Norm; 2]>,
+        (norms, value_eps): (Option<[Norm; 2]>, Option<f32>),
         rotation: Rotation,
         query: At,
         [keys, values]: [usize; 2],
@@ -49,6 +50,7 @@ impl<const INPUTS: usize, const HEADS: usize, const KV_HEADS: usize, const DIM: 
             matrix: loader.in_order(Packed { group: Some(DIM / PANEL), ..matrix }),
             bias,
             gains,
+            value_eps,
             rotation,
             query: loader.words(query, HEADS * DIM)?,
             keys: loader.written_plane(keys, KV_HEADS, DIM)?,
@@ -76,6 +78,8 @@ impl<const INPUTS: usize, const HEADS: usize, const KV_HEADS: usize, const DIM: 
                 gains[usize::from(head >= HEADS)].apply(pass, sums);
             }
             self.rotation.apply(pass, row, sums);
+        } else if let Some(eps) = self.value_eps {
+            (pass.kernels.normalise)(sums, &const { [1.0; DIM] }, eps);
         }
         // SAFETY: this head of this row is the calling item's, and the rows have been claimed.
         unsafe {

@@ -12,6 +12,8 @@ use crate::strip::Strip;
 /// The last few positions of a sequence of `length`, together and then each alone, that see the last
 /// `window` keys.
 pub fn check(rig: &mut Rig, key_dim: usize, value_dim: usize, length: usize, window: usize) {
+    // The cases with a window also have a cap.
+    let cap = (window < length).then_some(1.5);
     const GROUP: usize = 3;
     let (kernels, precision, scale) =
         (rig.kernels, rig.kernels.precision, (key_dim as f32).sqrt().recip());
@@ -52,6 +54,7 @@ pub fn check(rig: &mut Rig, key_dim: usize, value_dim: usize, length: usize, win
                 values,
                 ahead: [keys, values],
                 scale,
+                cap,
                 merge,
             };
             // SAFETY: the strips are whole, and their memory is still alive.
@@ -69,7 +72,7 @@ pub fn check(rig: &mut Rig, key_dim: usize, value_dim: usize, length: usize, win
     let rows: Vec<_> = keys.chunks(key_dim).zip(values.chunks(value_dim)).map(Into::into).collect();
     let plain = |(row, query): (usize, &[f32])| {
         let end = first + row / GROUP + 1;
-        formulas::attend(&wide(query), &rows[end.saturating_sub(window)..end], scale)
+        formulas::attend(&wide(query), &rows[end.saturating_sub(window)..end], (scale, cap), None)
     };
     let wanted: Vec<_> = queries.chunks(key_dim).enumerate().flat_map(plain).collect();
     rig.compare("attention", &together, &wanted, rig.rounded());

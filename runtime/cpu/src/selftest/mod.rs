@@ -73,15 +73,23 @@ fn rows(rig: &mut Rig, width: usize) {
     let mut words = vec![0; kernels.precision.words(width)];
     (kernels.narrow)(&row, &mut words);
     rig.same("narrow", &rig.values(&words), &rig.values(&rig.words(&row)));
-    for (&(name, activation), size) in
-        Activation::BLOCKS.iter().flat_map(|it| [(it, 3.0), (it, 300.0)])
-    {
+    let capped =
+        wanted(&|row| row.iter_mut().for_each(|it| *it = formulas::capped(*it / 2.0, Some(1.5))));
+    rig.compare("cap", &changed(&|row| (kernels.cap)(row, 0.5, 1.5)), &capped, EXACT);
+    let activations =
+        [Activation::Silu, Activation::Gelu, Activation::Sigmoid, Activation::Clamped(1.5)];
+    for (activation, size) in activations.into_iter().flat_map(|it| [(it, 3.0), (it, 300.0)]) {
         let (sums, out) =
             (rig.random(2 * PANEL, size), &mut words[..kernels.precision.words(PANEL)]);
         // SAFETY: one row, for which `out` has room.
         unsafe { (kernels.gate)(activation, &sums, out.as_mut_ptr(), 0) };
-        let gated = |at: usize| activation.of(sums[at].into()) * f64::from(sums[PANEL + at]);
-        rig.compare(name, &rig.values(out), &Vec::from_iter((0..PANEL).map(gated)), rig.rounded());
+        let gated = |at: usize| activation.gate(sums[at].into(), sums[PANEL + at].into());
+        rig.compare(
+            "gate",
+            &rig.values(out),
+            &Vec::from_iter((0..PANEL).map(gated)),
+            rig.rounded(),
+        );
     }
 }
 

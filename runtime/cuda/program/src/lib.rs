@@ -69,7 +69,7 @@ pub struct Program {
 pub struct Section {
     pub weights: Vec<Weight>,
     pub weight_bytes: u64,
-    /// The bytes that a token caches here; zero outside layers.
+    /// The bytes that a token caches here, or of a state; zero outside layers.
     pub row_bytes: u64,
     pub group: usize,
     /// How far into the scratch buffer its ops reach.
@@ -141,6 +141,11 @@ impl Program {
     /// The bytes of one page of a group on a device, stamps included.
     pub fn page_bytes(&self, stage: usize, group: usize) -> u64 {
         let stamps = self.members(stage, group).count() as u64 * wire::STAMP_BYTES;
-        u64::from(self.page) * self.token_bytes(stage, group) + stamps
+        self.page_rows(group) * self.token_bytes(stage, group) + stamps
+    }
+
+    /// The rows in a page of a group.
+    pub fn page_rows(&self, group: usize) -> u64 {
+        self.groups[group].page_rows(self.page as usize) as u64
     }
 }

@@ -77,29 +77,38 @@ pub enum Order {
     /// In each run of this many rows, a tile of the first half is paired with the same tile of the
     /// second: gate with up, or the two halves of a head that rope turns together.
     Halves(u64),
+    /// The same within the first `halved` rows of each run. The rest are plain.
+    FirstHalves {
+        run: u64,
+        halved: u64,
+    },
 }
 
 impl Order {
+    /// The start of `row`'s run and the rows that are halved there, if it is one of them.
+    fn halving(self, row: u64) -> Option<(u64, u64)> {
+        let (run, halved) = match self {
+            Order::Plain => return None,
+            Order::Halves(run) => (run, run),
+            Order::FirstHalves { run, halved } => (run, halved),
+        };
+        (row % run < halved).then_some((row / run * run, halved))
+    }
+
     /// The first of the 16 rows that packed tile `tile` holds.
     pub fn first_row(self, tile: u64) -> u64 {
-        match self {
-            Order::Plain => tile * TILE,
-            Order::Halves(run) => {
-                let (start, within) = (tile * TILE / run * run, tile % (run / TILE));
-                start + within % 2 * (run / 2) + within / 2 * TILE
-            }
-        }
+        self.halving(tile * TILE).map_or(tile * TILE, |(start, halved)| {
+            let within = tile - start / TILE;
+            start + within % 2 * (halved / 2) + within / 2 * TILE
+        })
     }
 
     /// Where `row` is among the packed rows.
     pub fn place(self, row: u64) -> u64 {
-        match self {
-            Order::Plain => row,
-            Order::Halves(run) => {
-                let (half, within) = (row % run / (run / 2), row % (run / 2));
-                row / run * run + within / TILE * STRIP + half * TILE + within % TILE
-            }
-        }
+        self.halving(row).map_or(row, |(start, halved)| {
+            let (half, within) = ((row - start) / (halved / 2), (row - start) % (halved / 2));
+            start + within / TILE * STRIP + half * TILE + within % TILE
+        })
     }
 }
 

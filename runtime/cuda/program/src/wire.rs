@@ -57,6 +57,18 @@ records! {
         page_count: u32,
     }
 
+    /// One sequence's rows in a group of states: the page that they go on from, and the one that they
+    /// leave the state in.
+    Course, 4 {
+        row: u32,
+        rows: u32,
+        position: u32,
+        from: u32,
+        from_generation: u32,
+        to: u32,
+        to_generation: u32,
+    }
+
     Row, 16 { token: u32, span: u32, position: u32, page: u32 }
 
     /// Attention for `rows` consecutive rows of a span: over all their keys, or over one segment.
@@ -143,8 +155,9 @@ pub struct Buffers {
     pub end: u64,
 }
 
-/// The records that name pages. Each group has its own, so that no kernel knows of groups.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The records that name pages. Each group has its own, so that no kernel knows of groups. A group of
+/// states has only `spans`, which are [`Course`]s.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Paged {
     pub spans: u64,
     pub rows: u64,

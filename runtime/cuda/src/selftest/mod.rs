@@ -3,6 +3,7 @@
 mod pages;
 mod sampler;
 
+use plimsoll_capacity::Keep;
 use plimsoll_engine::backend::{Check, Depth, Fault};
 use plimsoll_selftest::{F32_TOLERANCE, Planner};
 
@@ -20,8 +21,17 @@ pub fn run(cuda: &mut Cuda, depth: Depth) -> Result<Vec<Check>, Fault> {
             if cuda.devices.len() > 1 { format!(", on GPU {stage}") } else { String::new() };
         for group in 0..cuda.program.groups.len() {
             let Some(layer) = cuda.program.members(stage, group).last() else { continue };
-            let movers = format!("scrub_pages + discard_rows + transfer_pages{place}");
-            record(movers, pages::moves(cuda, planner, layer), 0.0)?;
+            let (movers, error) = match cuda.program.groups[group] {
+                Keep::All | Keep::Last(_) => (
+                    "scrub_pages + discard_rows + transfer_pages",
+                    pages::moves(cuda, planner, layer),
+                ),
+                Keep::Latest => (
+                    "scrub_pages + transfer_pages, of a state",
+                    pages::moves_state(cuda, planner, layer),
+                ),
+            };
+            record(format!("{movers}{place}"), error, 0.0)?;
         }
         let checkers = cuda.program.prelude.ops[0].launches.iter();
         let names: Vec<_> =

@@ -59,6 +59,35 @@ pub fn moves(cuda: &mut Cuda, planner: &mut Planner, layer: usize) -> Result<f64
     Ok(unless(right))
 }
 
+/// The same for a state, whose stamp must count exactly its rows.
+pub fn moves_state(cuda: &mut Cuda, planner: &mut Planner, layer: usize) -> Result<f64, Fault> {
+    const ROWS: usize = 783;
+    let (group, bytes) = (cuda.program.block(layer).group, cuda.program.block(layer).row_bytes);
+    let held = planner.hold(cuda, &[0..1], false)?;
+    let (pages, stage) = (held[0].pages(group, 1).1, cuda.device(Site::Op { layer, index: 0 }));
+    let state = |cuda: &Cuda| {
+        let start = cuda.devices[stage].layer(layer).expect("the layer is the device's").rows;
+        cuda.devices[stage].pool.read(start + u64::from(pages[0].id) * bytes, bytes)
+    };
+
+    let data: Vec<u8> = (0..bytes).map(|_| planner.random.u8(1..)).collect();
+    let mut back = vec![0; data.len()];
+    cuda.import(pages, layer, ROWS, &data).map_err(refused)?;
+    cuda.export(pages, layer, ROWS, &mut back).map_err(refused)?;
+    let mut right = back == data && state(cuda)? == data;
+    if check_stamps() {
+        let refusals = [
+            cuda.export(pages, layer, ROWS - 1, &mut back),
+            cuda.export(pages, layer, ROWS + 1, &mut back),
+            cuda.export(&[PageRef { generation: 0, ..pages[0] }], layer, ROWS, &mut back),
+            cuda.import(pages, layer, ROWS, &data),
+        ];
+        right &= refusals.iter().all(|refusal| *refusal == Err(TransferError::Stamp));
+    }
+    cuda.scrub(group, pages, Fill::Zero)?;
+    Ok(unless(right && state(cuda)?.iter().all(|&byte| byte == 0)))
+}
+
 /// A sound span, one that claims an unwritten row, and for each group one with a stale generation.
 pub fn stamps(cuda: &mut Cuda, planner: &mut Planner, stage: usize) -> Result<f64, Fault> {
     let groups =

@@ -3,7 +3,7 @@
 use plimsoll_capacity::{Capacity, Tokens};
 use plimsoll_checkpoint::Weights;
 use plimsoll_codegen::graph::{fused, unfused};
-use plimsoll_dsl::model::{Attention, Ffn, Keys, Model, Pairing};
+use plimsoll_dsl::model::{Attention, DeltaNet, Ffn, Grouped, Keys, Layer, Model, Pairing};
 use plimsoll_dsl::plan::{Precision, Target};
 use plimsoll_engine::backend::Depth;
 
@@ -32,7 +32,10 @@ fn the_small_checkpoints_kernels_match_the_evaluator() {
 fn a_graph_is_right_before_it_is_fused() {
     isolated(&[], || {
         let (model, capacity) = (family("qwen3_moe"), small::<Roomy>());
-        let model = Model { layers: [family("qwen3").layers[0], model.layers[1]].into(), ..model };
+        let model = Model {
+            layers: [family("qwen3").layers.remove(0), model.layers[1].clone()].into(),
+            ..model
+        };
         let target = target(&capacity, Precision::Bf16);
         graph_passes_selftest(&model, &unfused(&model, &target), &target, capacity, Depth::Full);
     });
@@ -101,20 +104,21 @@ fn a_model_too_large_to_evaluate_whole_has_each_distinct_layer_taken_alone() {
 /// Shapes that no checkpoint here has, a layer of each.
 fn awkward_model() -> Model {
     let mut model = Model { vocab: 8_783, hidden: 160, ..family("qwen3_moe") };
-    let layer = model.layers[0];
-    let Attention::Grouped(grouped) = layer.attention else { panic!("qwen3 is grouped") };
+    let layer = model.layers[0].clone();
+    let Attention::Grouped(grouped) = &layer.attention else { panic!("qwen3 is grouped") };
     model.layers.clear();
     for (heads, kv_heads, head_dim, window) in
         [(2, 2, 256, None), (17, 1, 96, None), (3, 1, 32, Some(1)), (1, 1, 64, Some(301))]
     {
-        let mut grouped = plimsoll_dsl::model::Grouped { heads, kv_heads, head_dim, ..grouped };
+        let mut grouped = Grouped { heads, kv_heads, head_dim, ..grouped.clone() };
         (grouped.qkv_bias, grouped.output_bias, grouped.qk_norm) = (true, true, head_dim == 256);
         (grouped.rope.pairing, grouped.sliding_window) = (Pairing::Neighbours, window);
-        model
-            .layers
-            .push(plimsoll_dsl::model::Layer { attention: Attention::Grouped(grouped), ..layer });
+        (grouped.sinks, grouped.gated) = (window.is_some(), heads == 17);
+        (grouped.score_cap, grouped.rope.width) =
+            (window.map(|_| 2.0), (head_dim > 64).then_some(64));
+        model.layers.push(Layer { attention: Attention::Grouped(grouped), ..layer.clone() });
     }
-    let mut layer = family("glm_moe_dsa").layers[1];
+    let mut layer = family("glm_moe_dsa").layers.remove(1);
     let (Attention::Latent(latent), Ffn::Experts(experts)) = (&mut layer.attention, &mut layer.ffn)
     else {
         panic!("GLM's second layer is latent, with experts")
@@ -122,7 +126,10 @@ fn awkward_model() -> Model {
     (latent.keys, latent.heads, latent.kv_rank, latent.rope.pairing) =
         (Keys::All, 3, 96, Pairing::Halves);
     (experts.count, experts.active, experts.normalise) = (33, 7, false);
-    model.layers.push(layer);
+    (experts.groups, experts.kept_groups, experts.bias) = (3, 2, true);
+    model.layers.push(layer.clone());
+    let net = DeltaNet { key_heads: 1, value_heads: 3, key_dim: 96, value_dim: 64, taps: 2 };
+    model.layers.push(Layer { attention: Attention::DeltaNet(net), output_norms: true, ..layer });
     model
 }
 

@@ -37,6 +37,8 @@ pub(crate) enum Shortage {
 pub(crate) struct Outset {
     /// The pages of its prompt that the cache spares it.
     pub hit: usize,
+    /// The end of the cached rows, if they go further than that for want of a state; else zero.
+    pub fork: usize,
     /// The first row that it computes: after those, or after the rows of a hand-off.
     position: usize,
     /// The pages that it takes from each pool, and what they and the cached ones add to those in use.
@@ -99,8 +101,10 @@ impl Kv {
             hit = shorter;
         }
         let position = if is_handed { known - 1 } else { hit * page };
+        let rows = self.shelves[0].longest_hit(tenant, keys, page);
+        let fork = if rows > hit { rows * page } else { 0 };
         let mut outset =
-            Outset { hit, position, new: Counts::default(), wanted: Counts::default() };
+            Outset { hit, fork, position, new: Counts::default(), wanted: Counts::default() };
         for (group, shelf) in self.shelves.iter().enumerate() {
             let cached = &keys[shelf.needed(hit, position, page)];
             let held = match shelf.keep {

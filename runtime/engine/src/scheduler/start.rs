@@ -141,7 +141,7 @@ impl Scheduler {
             let (outset, mut tables) =
                 (self.outset(&sequence), std::mem::take(&mut sequence.tables));
             self.kv.begin(&mut tables, (tenant, shares), sequence.reusable(self.page), &outset);
-            sequence.written = outset.hit * self.page;
+            (sequence.written, sequence.fork) = (outset.hit * self.page, outset.fork);
             (sequence.tables, sequence.scheduled) = (tables, sequence.written);
         }
         sequence.state = State::Active;

@@ -39,6 +39,13 @@ fn a_prefix_is_reused_where_a_state_was_saved_and_only_by_its_own_tenant() {
 }
 
 #[test]
+fn a_state_is_saved_where_two_prompts_part_so_that_a_third_reuses_it() {
+    let (mut rig, system) = (rig(settings()), noise(1, 22));
+    let prompts = [2, 3, 4].map(|seed| [&system[..], &noise(seed, 15)].concat());
+    assert_eq!(prompts.map(|prompt| cached(&mut rig, "a", &prompt)), [0, 0, 20]);
+}
+
+#[test]
 fn a_wrong_stamp_in_any_group_fails_that_request_alone() {
     for layer in 1..4 {
         let mut rig = rig(settings());

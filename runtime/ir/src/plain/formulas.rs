@@ -49,9 +49,23 @@ pub fn softmax(scores: &[f64]) -> Vec<f64> {
     scores.iter().map(|score| (score - largest).exp() / total).collect()
 }
 
+pub fn sigmoid(x: f64) -> f64 {
+    (1.0 + (-x).exp()).recip()
+}
+
+pub fn capped(x: f64, cap: Option<f32>) -> f64 {
+    cap.map(f64::from).map_or(x, |cap| cap * (x / cap).tanh())
+}
+
 /// One head's query over these keys and their values, of which there is at least one.
-pub fn attend(query: &[f64], rows: &[[&[f64]; 2]], scale: f32) -> Vec<f64> {
-    let scores: Vec<f64> = rows.iter().map(|[key, _]| dot(query, key) * f64::from(scale)).collect();
+pub fn attend(
+    query: &[f64],
+    rows: &[[&[f64]; 2]],
+    (scale, cap): (f32, Option<f32>),
+    sink: Option<f64>,
+) -> Vec<f64> {
+    let scores = rows.iter().map(|[key, _]| capped(dot(query, key) * f64::from(scale), cap));
+    let scores: Vec<f64> = scores.chain(sink).collect();
     let mut out = vec![0.0; rows[0][1].len()];
     softmax(&scores)
         .iter()
@@ -67,6 +81,40 @@ pub fn best(scores: &[f64], count: usize) -> Vec<f64> {
     indices.truncate(count);
     indices.sort_unstable();
     indices.into_iter().map(|index| index as f64).collect()
+}
+
+/// Puts the scores outside the `kept` best of `groups` runs below all others.
+pub fn keep_groups(scores: &mut [f64], groups: usize, kept: usize) {
+    let size = scores.len() / groups;
+    let rank = |group: &[f64]| best(group, 2).iter().map(|&at| group[at as usize]).sum::<f64>();
+    let kept = best(&scores.chunks(size).map(rank).collect::<Vec<_>>(), kept);
+    // Not to minus infinity, so that a wrong choice has a regret that can be compared.
+    let drop = 1.0 + 2.0 * scores.iter().map(|score| score.abs()).fold(0.0, f64::max);
+    for (index, score) in scores.iter_mut().enumerate() {
+        *score -= if kept.contains(&((index / size) as f64)) { 0.0 } else { drop };
+    }
+}
+
+/// Takes one token into a head's `state`, and gives that head's result: see [`crate::Delta`].
+pub fn delta(
+    state: &mut [f64],
+    [query, key, value]: [&[f64]; 3],
+    decay: f64,
+    strength: f64,
+) -> Vec<f64> {
+    let length = |row: &[f64]| (dot(row, row) + 1e-6).sqrt();
+    let read = |state: &[f64], by: &[f64], size: f64| {
+        let mut out = vec![0.0; value.len()];
+        state.chunks(value.len()).zip(by).for_each(|(row, by)| add(&mut out, row, by / size));
+        out
+    };
+    state.iter_mut().for_each(|number| *number *= decay);
+    let (mut surprise, size) = (value.to_vec(), length(key));
+    add(&mut surprise, &read(state, key, size), -1.0);
+    for (row, key) in state.chunks_mut(value.len()).zip(key) {
+        add(row, &surprise, strength * key / size);
+    }
+    read(state, query, length(query) * (query.len() as f64).sqrt())
 }
 
 /// By how much the best score that was left out beats the worst of the `chosen`, as a share of a

@@ -3,8 +3,10 @@
 //! It rounds only where the graph says that something is held, and knows nothing of pages, tiles,
 //! packing or the order of a sum.
 
+mod experts;
 pub mod formulas;
 mod ops;
+mod states;
 mod weights;
 
 use std::collections::BTreeMap;
@@ -38,7 +40,8 @@ impl Row {
     }
 }
 
-/// One layer's stores: a row for each sequence, store and position.
+/// One layer's stores: a row for each sequence, store and position. A state is under the position of
+/// the last token that it has taken in.
 pub type Stores = BTreeMap<(usize, StoreId, usize), Vec<f64>>;
 
 #[derive(Clone, Copy)]
@@ -61,7 +64,9 @@ impl<'a> Evaluator<'a> {
         let table = self.weights(&self.graph.embedding, 0)?;
         let row = |(position, &token): (usize, &u32)| {
             let mut row = Row { position, ..Row::default() };
-            self.put(&mut row, RESIDUAL, table.row(token as usize), false);
+            let scaled = |number| number * f64::from(self.graph.embedding_scale);
+            let numbers = table.row(token as usize).into_iter().map(scaled).collect();
+            self.put(&mut row, RESIDUAL, numbers, false);
             row
         };
         Ok(tokens.iter().enumerate().map(row).collect())
@@ -71,7 +76,13 @@ impl<'a> Evaluator<'a> {
     pub fn logits(&self, rows: &[Row]) -> Result<Table> {
         let Graph { final_norm, head, .. } = self.graph;
         let input = Input { view: self.graph.whole(RESIDUAL), norm: Some(final_norm.clone()) };
-        Ok(self.weights(head, 0)?.multiply(&self.input(&input, rows)?, 0..head.rows as usize))
+        let mut logits =
+            self.weights(head, 0)?.multiply(&self.input(&input, rows)?, 0..head.rows as usize);
+        logits
+            .iter_mut()
+            .flatten()
+            .for_each(|it| *it = formulas::capped(*it, self.graph.logit_cap));
+        Ok(logits)
     }
 
     /// The logits after each of `tokens`.
@@ -93,6 +104,10 @@ impl<'a> Evaluator<'a> {
             table.iter_mut().for_each(|row| formulas::normalise(row, &gain, norm.eps));
         }
         Ok(table)
+    }
+
+    fn optional(&self, vector: &Option<Vector>) -> Result<Option<Vec<f64>>> {
+        vector.as_ref().map(|vector| self.vector(vector)).transpose()
     }
 
     /// Gives a row an op's result.

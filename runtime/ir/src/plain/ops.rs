@@ -1,17 +1,19 @@
 //! What each op computes.
 
-use std::collections::BTreeSet;
-
-use super::formulas::*;
+use super::formulas::{add, attend, dot, normalise, rotate, sigmoid};
 use super::{Evaluator, Result, Row, Stores, Table, rounded};
 use crate::*;
 
-fn gated(activation: Activation, gates: &[f64], ups: &[f64]) -> Vec<f64> {
-    gates.iter().zip(ups).map(|(&gate, up)| activation.of(gate) * up).collect()
+pub(super) fn gated(activation: Activation, gates: &[f64], ups: &[f64]) -> Vec<f64> {
+    gates.iter().zip(ups).map(|(&gate, &up)| activation.gate(gate, up)).collect()
+}
+
+fn scale(numbers: &mut [f64], by: f64) {
+    numbers.iter_mut().for_each(|number| *number *= by);
 }
 
 /// Run number `index` of `width` numbers.
-fn part(numbers: &[f64], index: usize, width: u64) -> &[f64] {
+pub(super) fn part(numbers: &[f64], index: usize, width: u64) -> &[f64] {
     &numbers[index * width as usize..][..width as usize]
 }
 
@@ -22,13 +24,18 @@ impl Evaluator<'_> {
             Op::Linear(op) => self.linear(op, rows, stores)?,
             Op::Map(op) => self.map(op, rows)?,
             Op::Write(op) => self.write_row(op, rows, stores)?,
-            Op::Attention(op) => rows.iter_mut().for_each(|row| self.attention(op, row, stores)),
+            Op::Attention(op) => {
+                let sinks = self.optional(&op.sinks)?;
+                rows.iter_mut().for_each(|row| self.attention(op, sinks.as_deref(), row, stores))
+            }
             Op::Select(op) => rows.iter_mut().for_each(|row| self.select(op, row, stores)),
             Op::Absorb(op) => self.absorb(op, rows)?,
             Op::Expand(op) => self.expand(op, rows)?,
             Op::Route(op) => self.route(op, rows)?,
             Op::ExpertsUp(op) => self.experts_up(op, rows)?,
             Op::ExpertsDown(op) => self.experts_down(op, rows)?,
+            Op::Convolve(op) => self.convolve(op, rows, stores)?,
+            Op::Delta(op) => self.delta(op, rows, stores)?,
         }
         Ok(())
     }
@@ -66,6 +73,10 @@ impl Evaluator<'_> {
                 rotate(head, &op.rotation, row.position);
             }
         }
+        if let Some(eps) = op.value_norm {
+            let ones = vec![1.0; self.store(op.values).dim as usize];
+            sums[2].chunks_mut(ones.len()).for_each(|head| normalise(head, &ones, eps));
+        }
         self.write(row, op.query, sums[0].clone());
         self.keep(stores, row, op.keys, sums[1].clone());
         self.keep(stores, row, op.values, sums[2].clone());
@@ -78,11 +89,15 @@ impl Evaluator<'_> {
             match &op.function {
                 Function::Copy => {}
                 Function::Normalise(norm) => {
-                    normalise(&mut numbers, &self.vector(&norm.gain)?, norm.eps)
+                    let gain = self.vector(&norm.gain)?;
+                    numbers.chunks_mut(gain.len()).for_each(|run| normalise(run, &gain, norm.eps))
                 }
                 Function::Gate(activation, up) => {
                     numbers = gated(*activation, &numbers, row.get(*up))
                 }
+                Function::Add(other) => add(&mut numbers, row.get(*other), 1.0),
+                Function::Weigh(by) => scale(&mut numbers, sigmoid(row.get(*by)[0])),
+                Function::Scale(by) => scale(&mut numbers, self.vector(by)?[0]),
             }
             self.write(row, op.out, numbers);
         }
@@ -91,7 +106,7 @@ impl Evaluator<'_> {
 
     fn write_row(&self, op: &Write, rows: &[Row], stores: &mut Stores) -> Result<()> {
         let gain = self.vector(&op.norm.gain)?;
-        let bias = op.bias.as_ref().map(|bias| self.vector(bias)).transpose()?;
+        let bias = self.optional(&op.bias)?;
         for row in rows {
             let mut numbers = row.get(op.input).to_vec();
             let normed = &mut numbers[..gain.len()];
@@ -107,7 +122,7 @@ impl Evaluator<'_> {
         Ok(())
     }
 
-    fn attention(&self, op: &Attention, row: &mut Row, stores: &Stores) {
+    fn attention(&self, op: &Attention, sinks: Option<&[f64]>, row: &mut Row, stores: &Stores) {
         let (keys, values) = (self.store(op.keys), self.store(op.values));
         let mut positions: Vec<_> = (keys.keep.first_row(row.position)..=row.position).collect();
         if let Some(selection) = op.selection {
@@ -122,7 +137,9 @@ impl Evaluator<'_> {
                 let value = &part(value, shared, values.dim)[..op.value_dim as usize];
                 [part(key, shared, keys.dim), value]
             });
-            attend(part(&row.values[&op.query], head, keys.dim), &Vec::from_iter(own), op.scale)
+            let (query, sink) =
+                (part(&row.values[&op.query], head, keys.dim), sinks.map(|it| it[head]));
+            attend(query, &Vec::from_iter(own), (op.scale, op.cap), sink)
         };
         let out = (0..op.heads as usize).flat_map(head).collect();
         self.write(row, op.out, out);
@@ -171,72 +188,6 @@ impl Evaluator<'_> {
             out.iter_mut().zip(sums).for_each(|(out, sums)| out.extend(sums));
         }
         rows.iter_mut().zip(out).for_each(|(row, out)| self.write(row, op.out, out));
-        Ok(())
-    }
-
-    fn route(&self, op: &Route, rows: &mut [Row]) -> Result<()> {
-        let bias = op.bias.as_ref().map(|bias| self.vector(bias)).transpose()?;
-        for row in rows {
-            let logits = row.get(op.logits);
-            let scores = match bias {
-                Some(_) => logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(),
-                None => softmax(logits),
-            };
-            let mut swayed = scores.clone();
-            add(&mut swayed, bias.as_deref().unwrap_or_default(), 1.0);
-            let choices = self.choose(row, op.choices, &swayed);
-            let chosen = choices.iter().map(|&expert| scores[expert as usize]);
-            let total = if op.normalise { chosen.clone().sum::<f64>() + 1e-20 } else { 1.0 };
-            let weights = chosen.map(|score| score / total * f64::from(op.scale)).collect();
-            self.write(row, op.weights, weights);
-        }
-        Ok(())
-    }
-
-    /// For each row, side by side in the order of its choices: `input(row, rank)` times that
-    /// expert's `matrix`.
-    fn routed(
-        &self,
-        rows: &[Row],
-        choices: ValueId,
-        matrix: &Matrix,
-        input: impl Fn(usize, usize) -> Vec<f64>,
-    ) -> Result<Table> {
-        let mut out: Vec<Table> =
-            rows.iter().map(|row| vec![Vec::new(); row.values[&choices].len()]).collect();
-        let chosen = |row: &Row| Vec::from_iter(row.values[&choices].iter().map(|&at| at as usize));
-        for expert in BTreeSet::from_iter(rows.iter().flat_map(chosen)) {
-            let rank = |row| chosen(&rows[row]).into_iter().position(|chosen| chosen == expert);
-            let items = Vec::from_iter((0..rows.len()).filter_map(|row| Some((row, rank(row)?))));
-            let inputs = items.iter().map(|&(row, rank)| input(row, rank)).collect();
-            let sums = self.weights(matrix, expert)?.multiply(&inputs, 0..matrix.rows as usize);
-            items.into_iter().zip(sums).for_each(|((row, rank), sums)| out[row][rank] = sums);
-        }
-        Ok(out.iter().map(|parts| parts.concat()).collect())
-    }
-
-    fn experts_up(&self, op: &ExpertsUp, rows: &mut [Row]) -> Result<()> {
-        let inputs = self.input(&op.input, rows)?;
-        let gates = self.routed(rows, op.choices, &op.gate, |row, _| inputs[row].clone())?;
-        let ups = self.routed(rows, op.choices, &op.up, |row, _| inputs[row].clone())?;
-        for (row, (gates, ups)) in rows.iter_mut().zip(gates.iter().zip(&ups)) {
-            self.write(row, op.out, gated(op.activation, gates, ups));
-        }
-        Ok(())
-    }
-
-    fn experts_down(&self, op: &ExpertsDown, rows: &mut [Row]) -> Result<()> {
-        let input =
-            |row: usize, rank| part(&rows[row].values[&op.input], rank, op.down.columns).to_vec();
-        let parts = self.routed(rows, op.choices, &op.down, input)?;
-        for (row, parts) in rows.iter_mut().zip(parts) {
-            let mut sum = vec![0.0; op.down.rows as usize];
-            for (part, &weight) in parts.chunks(sum.len()).zip(&row.values[&op.weights]) {
-                add(&mut sum, part, weight);
-            }
-            self.write(row, op.parts, parts);
-            self.write(row, RESIDUAL, sum);
-        }
         Ok(())
     }
 }

@@ -29,18 +29,8 @@ pub struct Fixture {
 impl Fixture {
     /// `deployment` is its checkpoint's name, perhaps followed by a variant's: `llama_f32`.
     pub fn new(binary: impl Into<PathBuf>, deployment: &str) -> Fixture {
-        let longest_first = [
-            "glm_fp8",
-            "glm_moe_dsa",
-            "llama",
-            "ministral",
-            "mistral",
-            "qwen2_yarn",
-            "qwen2",
-            "qwen3_moe",
-            "qwen3",
-        ];
-        let family = longest_first.into_iter().find(|family| deployment.starts_with(family));
+        let families = crate::parity::FAMILIES.iter().copied();
+        let family = families.filter(|it| deployment.starts_with(it)).max_by_key(|it| it.len());
         let fixture = Fixture {
             binary: binary.into(),
             family: family.unwrap_or("smollm2-135m"),

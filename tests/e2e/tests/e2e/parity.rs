@@ -3,7 +3,7 @@
 use crate::harness::{Fixture, tests_path};
 
 /// The small checkpoints.
-pub const FAMILIES: [&str; 9] = [
+pub const FAMILIES: &[&str] = &[
     "llama",
     "mistral",
     "ministral",
@@ -13,6 +13,14 @@ pub const FAMILIES: [&str; 9] = [
     "qwen3_moe",
     "glm_moe_dsa",
     "glm_fp8",
+    "deepseek_v3",
+    "gemma2",
+    "gemma3_text",
+    "gemma4",
+    "gpt_oss",
+    "phi3_mini_long",
+    "qwen3_5",
+    "qwen3_5_moe",
 ];
 
 /// Runs `parity.py` on the deployment `name` and on its f32 form.

@@ -162,6 +162,15 @@ fn windows_and_full_layers_cross_from_one_gpu_to_a_pipeline() {
 }
 
 #[test]
+fn windows_sinks_and_states_cross_bit_for_bit() {
+    for family in crate::windows::FORGETFUL {
+        crosses_bit_for_bit(Fixture::cpu(&format!("{family}_split")));
+        #[cfg(feature = "gpu")]
+        crosses_bit_for_bit(Fixture::gpu(&format!("{family}_split")));
+    }
+}
+
+#[test]
 fn either_worker_can_be_killed_in_mid_transfer_and_restarted() {
     let site = Site::new(Fixture::cpu("llama_split"));
     let (mut prefill, mut decode) = (site.worker("prefill", &[]), site.worker("decode", &[]));

@@ -1,10 +1,13 @@
-//! Layers that keep only a sliding window, beside those that keep every token.
+//! Layers that keep only a sliding window or a state, beside those that keep every token.
 
 use serde_json::json;
 
 use crate::harness::{Fixture, noise};
-use crate::invariance::{alone, in_a_crowd};
-use crate::operator::{eventually, metric};
+use crate::invariance::{a_small_pool_changes_no_bit, alone, in_a_crowd, scoring_reproduces};
+use crate::operator::{Folder, eventually, metric};
+
+/// Windows, windows with sinks, and states.
+pub const FORGETFUL: [&str; 3] = ["gemma3_text", "gpt_oss", "qwen3_5"];
 
 fn a_pool_far_smaller_than_the_context_changes_no_bit(fixture: fn(&str) -> Fixture) {
     let [roomy, tight] = ["ministral", "ministral_tight"].map(|name| fixture(name).serve(&[]));
@@ -46,4 +49,42 @@ fn a_cached_prefix_keeps_its_window_and_changes_no_bit() {
             assert_eq!(ask(length, "shared"), (json!(cached), fresh), "{name}");
         }
     }
+}
+
+fn no_neighbour_preemption_or_cache_changes_a_bit(fixture: fn(&str) -> Fixture, family: &str) {
+    let [roomy, tight] = ["", "_tight"].map(|end| fixture(&format!("{family}{end}")).serve(&[]));
+    a_small_pool_changes_no_bit(&roomy, &tight);
+    scoring_reproduces(&roomy.client, &alone(&roomy.client)[..5]);
+    eventually("every page returned", || metric(&tight, "plimsoll_kv_pages_used", "") == 0.0);
+
+    let text = noise(1, 200);
+    let ask = |length: usize, salt: &str| {
+        let request = json!({"prompt": text[..length], "max_tokens": 9, "temperature": 0, "logprobs": 3, "cache_salt": salt});
+        let reply = roomy.client.post("/v1/completions", &request).1;
+        (reply["usage"]["prompt_tokens_details"]["cached_tokens"].clone(), reply["choices"].clone())
+    };
+    for (length, cached) in [(100, 0), (100, 96), (200, 96), (200, 192)] {
+        let fresh = ask(length, &format!("{length} {cached}")).1;
+        assert_eq!(ask(length, "shared"), (json!(cached), fresh), "{family}");
+    }
+
+    let folder = Folder::new();
+    let keys = folder.replace("keys", "ann ann-secret\nbo bo-secret\n");
+    let server = fixture(family).serve(&["--keys", &keys]);
+    server.accepts("isolation.py", &["--key", "ann-secret", "--other-key", "bo-secret"]);
+}
+
+#[test]
+fn windows_sinks_and_states_keep_their_bits_on_the_cpu() {
+    FORGETFUL
+        .iter()
+        .for_each(|it| no_neighbour_preemption_or_cache_changes_a_bit(Fixture::cpu, it));
+}
+
+#[cfg(feature = "gpu")]
+#[test]
+fn windows_sinks_and_states_keep_their_bits_on_the_simulator() {
+    FORGETFUL
+        .iter()
+        .for_each(|it| no_neighbour_preemption_or_cache_changes_a_bit(Fixture::gpu, it));
 }
