@@ -4,7 +4,7 @@
 //
 // Grid: (groups of BLOCK_ITEMS, strips / BLOCK_STRIPS, matrices).
 template <class S, class Source, class Epilogue> struct StreamMatmul {
-  using Weights = Chunk<S::FP8>;
+  using Weights = Chunk<S>;
   static constexpr u32 OCTETS = S::BLOCK_ITEMS / 8;
   static constexpr u32 CHUNKS = Packed<S>::CHUNKS;
   static constexpr u32 SUM_BYTES = S::SEGMENTS > 1 ? S::THREADS * OCTETS * sizeof(StripSums) : 0;
@@ -63,12 +63,7 @@ template <class S, class Source, class Epilogue> struct StreamMatmul {
     for (u32 done = 0; done < chunks; done += S::DEPTH) {
       UNROLL for (u32 d = 0; d < S::DEPTH; d++) {
         if (done + d >= chunks) break;
-        UNROLL for (u32 step = 0; step < 2; step++) {
-          UNROLL for (u32 tile = 0; tile < 2; tile++) {
-            const Octet fragment = weights[d].fragment(tile, step);
-            UNROLL for (u32 j = 0; j < OCTETS; j++) mma(sums[j][tile], fragment, inputs[d][j], step);
-          }
-        }
+        weights[d].multiply(inputs[d], sums);
         if (const u32 next = done + d + S::DEPTH; next < chunks) {
           weights[d] = fetch(matrix, strip, first + next);
           UNROLL for (u32 j = 0; j < OCTETS; j++) inputs[d][j] = load<Octet>(rows[j] + 32 * next);

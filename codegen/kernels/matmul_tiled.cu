@@ -7,11 +7,12 @@
 // Grid: (groups of BLOCK_ITEMS, strips / BLOCK_STRIPS, matrices): blocks that share weights run
 // together.
 template <class S, class Source, class Epilogue> struct TiledMatmul {
-  using Weights = Chunk<S::FP8>;
+  using Weights = Chunk<S>;
   static constexpr u32 CHUNKS = Packed<S>::CHUNKS;
   static constexpr u32 ITEM_WARPS = S::BLOCK_ITEMS / 64;
   static constexpr u32 COPY_BYTES = 16 * S::THREADS;
   static constexpr u32 WEIGHT_BYTES = S::BLOCK_STRIPS * Weights::BYTES;
+  static constexpr u32 WEIGHT_COPIES = (WEIGHT_BYTES + COPY_BYTES - 1) / COPY_BYTES;
   static constexpr u32 SLOT_BYTES = WEIGHT_BYTES + S::BLOCK_ITEMS * 32 * sizeof(Element);
   static constexpr u32 SLOTS = S::STAGES * S::STAGE_CHUNKS, AHEAD = SLOTS - S::STAGE_CHUNKS;
   static constexpr u32 SHARED_BYTES = SLOTS * SLOT_BYTES;
@@ -28,15 +29,16 @@ template <class S, class Source, class Epilogue> struct TiledMatmul {
 
   // Where a thread's share of the first chunk comes from.
   struct Copier {
-    const char* weights[WEIGHT_BYTES / COPY_BYTES];
+    const char* weights[WEIGHT_COPIES];
     const Element* inputs[ITEM_WARPS];
 
-    // It has no branch, even past the last chunk, so its copies can issue between the products.
+    // It has no divergent branch, even past the last chunk, so its copies can issue between the products.
     DEVICE void fill(u32 slot, u32 chunk) const {
       const bool present = chunk < CHUNKS;
       chunk = min(chunk, CHUNKS - 1);
       char* to = shared + slot * SLOT_BYTES + 16 * threadIdx.x;
-      UNROLL for (u32 i = 0; i < WEIGHT_BYTES / COPY_BYTES; i++) {
+      UNROLL for (u32 i = 0; i < WEIGHT_COPIES; i++) {
+        if (WEIGHT_BYTES < COPY_BYTES && 16 * threadIdx.x >= WEIGHT_BYTES) break;
         copy_async(to + i * COPY_BYTES, weights[i] + chunk * Weights::BYTES, present);
       }
       UNROLL for (u32 i = 0; i < ITEM_WARPS; i++) {
@@ -47,7 +49,7 @@ template <class S, class Source, class Epilogue> struct TiledMatmul {
 
   DEVICE Copier copier(Packed<S> matrix, Group group) const {
     Copier result;
-    UNROLL for (u32 i = 0; i < WEIGHT_BYTES / COPY_BYTES; i++) {
+    UNROLL for (u32 i = 0; i < WEIGHT_COPIES; i++) {
       const u32 strip = i * (COPY_BYTES / Weights::BYTES) + 16 * threadIdx.x / Weights::BYTES;
       const char* start = matrix.values(clamped(blockIdx.y * S::BLOCK_STRIPS + strip), 0);
       result.weights[i] = start + 16 * threadIdx.x % Weights::BYTES;
@@ -65,7 +67,7 @@ template <class S, class Source, class Epilogue> struct TiledMatmul {
     Octet inputs[8];
 
     // `strip` and `item` are the warp's first, within the block.
-    DEVICE Fragments(u32 slot, u32 strip, u32 item, const float2 (&scales)[S::WARP_STRIPS]) {
+    DEVICE Fragments(u32 slot, u32 strip, u32 item, const Scales<S> (&scales)[S::WARP_STRIPS]) {
       const char* own = shared + slot * SLOT_BYTES + 16 * lane();
       UNROLL for (u32 s = 0; s < S::WARP_STRIPS; s++) {
         weights[s].scales = scales[s];
@@ -77,14 +79,7 @@ template <class S, class Source, class Epilogue> struct TiledMatmul {
     }
 
     DEVICE void add_to(StripSums (&sums)[S::WARP_STRIPS][8]) const {
-      UNROLL for (u32 s = 0; s < S::WARP_STRIPS; s++) {
-        UNROLL for (u32 step = 0; step < 2; step++) {
-          UNROLL for (u32 tile = 0; tile < 2; tile++) {
-            const Octet fragment = weights[s].fragment(tile, step);
-            UNROLL for (u32 j = 0; j < 8; j++) mma(sums[s][j][tile], fragment, inputs[j], step);
-          }
-        }
-      }
+      UNROLL for (u32 s = 0; s < S::WARP_STRIPS; s++) weights[s].multiply(inputs, sums[s]);
     }
   };
 
@@ -108,9 +103,9 @@ template <class S, class Source, class Epilogue> struct TiledMatmul {
     u32 reading = 0, filling = AHEAD;
 #pragma unroll 1
     for (u32 first = 0; first < CHUNKS; first += S::STAGE_CHUNKS) {
-      float2 scales[S::STAGE_CHUNKS][S::WARP_STRIPS];
+      Scales<S> scales[S::STAGE_CHUNKS][S::WARP_STRIPS];
       UNROLL for (u32 c = 0; c < S::STAGE_CHUNKS; c++) {
-        const u32 chunk = S::SCALE_COLUMNS == 32 ? min(first + c, CHUNKS - 1) : first;
+        const u32 chunk = S::SCALE_COLUMNS % (32 * S::STAGE_CHUNKS) ? min(first + c, CHUNKS - 1) : first;
         UNROLL for (u32 s = 0; s < S::WARP_STRIPS; s++) scales[c][s] = matrix.scales(clamped(strip + s), chunk);
       }
       const auto refill = [&](u32 c) {

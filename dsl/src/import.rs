@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::Diagnostics;
 use crate::check::MAX_NAME;
-use crate::config::{Argument, Block, Blocks, Config, ConfigError, Family};
+use crate::config::{Argument, Block, Blocks, Config, ConfigError, Declared, Family, Files};
 use crate::model::{Hub, Layer};
 use crate::syntax::quoted;
 
@@ -24,12 +24,17 @@ pub enum ImportError {
     Name(String),
 }
 
-/// The formatted spec of the model that `config` describes. Loading will accept that `config`.
-pub fn import(config: &[u8], name: &str, source: Option<&Hub>) -> Result<String, ImportError> {
+/// The formatted spec of the model that `files` describe. Loading will accept those files.
+pub fn import<'a>(
+    files: impl Into<Files<'a>>,
+    name: &str,
+    source: Option<&Hub>,
+) -> Result<String, ImportError> {
     if !is_name(name) {
         return Err(ImportError::Name(name.into()));
     }
-    let config = Config::parse(config)?;
+    let files = files.into();
+    let (config, declared) = (Config::parse(files.config)?, Declared::read(files)?);
     let family = Family::of(&config)?;
     let config = family.view(&config);
     let unsupported = |line| ConfigError::Unsupported(vec![line]);
@@ -41,7 +46,7 @@ pub fn import(config: &[u8], name: &str, source: Option<&Hub>) -> Result<String,
         false => Err(ConfigError::Unsupported(lines)),
     };
     let faults = blocks.layers.iter().flat_map(|layer| &layer.faults);
-    refuse(blocks.model.faults.iter().chain(faults).cloned().collect())?;
+    refuse(blocks.model.faults.iter().chain(faults).chain(&declared.faults).cloned().collect())?;
 
     let path = Path::new("model.plim");
     let unread = unread(&family, layers..layers + predictors);
@@ -49,6 +54,18 @@ pub fn import(config: &[u8], name: &str, source: Option<&Hub>) -> Result<String,
     let spec = crate::format(path, draft.as_bytes())?;
     let models = crate::models(path, &mut |_| Ok(spec.clone().into()))?;
     refuse(models.iter().flat_map(|model| blocks.differences(model)).collect())?;
+    with_lines(spec, &declared.lines(&models[0], files)?)
+}
+
+/// A checked `spec` with more `lines` in its model, after its `head`.
+fn with_lines(spec: String, lines: &[String]) -> Result<String, ImportError> {
+    let mut draft: Vec<_> = spec.lines().collect();
+    let after = draft.iter().position(|line| line.trim_start().starts_with("head "));
+    let at = after.map_or(draft.len(), |head| head + 1);
+    draft.splice(at..at, lines.iter().map(String::as_str));
+    let (path, draft) = (Path::new("model.plim"), draft.join("\n") + "\n");
+    let spec = crate::format(path, draft.as_bytes())?;
+    crate::models(path, &mut |_| Ok(spec.clone().into()))?;
     Ok(spec)
 }
 

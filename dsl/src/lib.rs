@@ -13,6 +13,7 @@ pub mod load;
 pub mod model;
 pub mod pages;
 pub mod plan;
+pub mod quantisation;
 pub mod report;
 mod source;
 mod syntax;

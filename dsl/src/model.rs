@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 pub use self::attention::*;
 pub use self::ffn::*;
 pub use self::rope::*;
+use crate::quantisation::Quantisation;
 use crate::tensors::{Tensor, TensorNames};
 
 /// Every width, rank and head size is a multiple of this, which the kernels' tiles rely on.
@@ -18,9 +19,6 @@ pub const DIMENSION_MULTIPLE: u32 = 32;
 
 /// The most layers in a model.
 pub const MAX_LAYERS: usize = 1_024;
-
-/// The side of the square of fp8 weights that shares one scale.
-pub const FP8_BLOCK: u32 = 128;
 
 /// A decoder: embedding, layers of attention and feed-forward, RMS norm, head.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,8 +37,8 @@ pub struct Model {
     pub logit_cap: Option<f64>,
     /// Whether the head is the embedding table.
     pub tied_head: bool,
-    /// Whether the checkpoint stores as fp8 the matrices for which `Tensor::is_quantised` holds.
-    pub fp8: bool,
+    /// How the checkpoint stores them.
+    pub matrices: Quantisation,
     /// One entry a layer; never empty.
     pub layers: Vec<Layer>,
     pub tensors: TensorNames,
@@ -57,7 +55,8 @@ impl Model {
     /// Patterns for every tensor that a checkpoint may hold and the model does without.
     pub fn unread_tensors(&self) -> Vec<String> {
         let head = self.tied_head.then(|| format!("{}.weight", self.tensors.stem(Tensor::Head)));
-        self.unread.iter().cloned().chain(["*.rotary_emb.inv_freq".into()]).chain(head).collect()
+        let unread = self.unread.iter().cloned().chain(self.matrices.unread());
+        unread.chain(["*.rotary_emb.inv_freq".into()]).chain(head).collect()
     }
 }
 

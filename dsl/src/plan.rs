@@ -118,8 +118,9 @@ pub enum Processor {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WeightFormat {
     Stored,
-    /// Quantised at load. Only on a CPU, at bf16, and not from fp8.
+    /// Quantised at load. Only at bf16, and from floats.
     Int8,
+    Int4,
 }
 
 impl WeightFormat {
@@ -128,6 +129,7 @@ impl WeightFormat {
         match self {
             WeightFormat::Stored => "stored",
             WeightFormat::Int8 => "int8",
+            WeightFormat::Int4 => "int4",
         }
     }
 }

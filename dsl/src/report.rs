@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::devices::{Card, MEMORY_SOURCE};
 use crate::load::{Load, Speed};
-use crate::plan::{Plan, Processor, Role, Stage, WeightFormat, Worker};
+use crate::plan::{Plan, Processor, Role, Stage, Worker};
 use crate::syntax::number::{commas, counted, percent, size};
 
 /// The characters in a bar that stands for all of a device's memory.
@@ -46,8 +46,14 @@ fn heading(plan: &Plan, worker: &Worker) -> String {
         plan.model.name,
         counted(worker.promise.context.0, "token"),
         worker.target.precision.name(),
-        if plan.model.fp8 { "fp8" } else { worker.target.weights.name() },
+        weights(plan, worker),
     )
+}
+
+/// The checkpoint's format if it is quantised, and otherwise the deployment's.
+fn weights(plan: &Plan, worker: &Worker) -> &'static str {
+    let matrices = &plan.model.matrices;
+    if matrices.stored.is_some() { matrices.name() } else { worker.target.weights.name() }
 }
 
 fn summary(worker: &Worker) -> Vec<String> {
@@ -254,10 +260,7 @@ fn worker_json(plan: &Plan, worker: &Worker, load: &Load) -> Value {
         "memory_source": memory_source(worker),
         "replicas": replicas,
         "precision": target.precision.name(),
-        "weights": match target.weights {
-            WeightFormat::Stored if plan.model.fp8 => "fp8",
-            format => format.name(),
-        },
+        "weights": weights(plan, worker),
         "context_tokens": promise.context.0,
         "page_tokens": promise.page.0,
         "chunk_tokens": target.chunk.0,

@@ -18,7 +18,7 @@ macro_rules! tensors {
                 match self { $(Tensor::$role => $key),* }
             }
 
-            /// Whether an fp8 checkpoint stores this matrix as fp8.
+            /// Whether it is a matrix that a quantised checkpoint usually holds quantised.
             pub fn is_quantised(self) -> bool {
                 match self { $(Tensor::$role => $quantised),* }
             }

@@ -9,7 +9,7 @@ use plimsoll_ir::{Keep, RESIDUAL};
 
 use super::builder::{ALWAYS, Builder, Call, at};
 use super::kernel::{File, Instance, shape};
-use super::matmul::{Input, Operand, Product};
+use super::matmul::{Input, Operand, Product, packed};
 
 /// The threads of a block that ranks `items` numbers. The histogram needs 256.
 pub(super) fn ranking_threads(items: u64) -> u64 {
@@ -86,8 +86,8 @@ impl Builder<'_> {
         let table =
             table.unwrap_or_else(|| self.stacked(&[&self.graph.embedding], 1, Order::Plain));
         let out = self.value(RESIDUAL);
-        let threads = (out.width / 2).next_multiple_of(32).min(512);
-        let shape = shape![COLUMNS = out.width, SCALE = self.graph.embedding_scale];
+        let threads = (out.width / 8).next_multiple_of(32).min(512);
+        let shape = packed(&table) + &shape![SCALE = self.graph.embedding_scale];
         let instance = Instance::new(File::Embed, "Embed", threads, shape);
         let arguments = vec![
             self.count(Count::Rows),

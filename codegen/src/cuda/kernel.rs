@@ -82,6 +82,17 @@ impl Constant for Activation {
     }
 }
 
+/// As the code of a packed matrix.
+impl Constant for Element {
+    fn literal(self) -> (&'static str, String) {
+        let code = match self {
+            Element::F32 | Element::Bf16 | Element::E8m0 | Element::U32 => "Plain".into(),
+            Element::E4m3 | Element::I8 | Element::I4 | Element::E2m1 => format!("{self:?}"),
+        };
+        ("Code", format!("Code::{code}"))
+    }
+}
+
 /// As the rows of a window, where zero is all of them.
 impl Constant for Keep {
     fn literal(self) -> (&'static str, String) {

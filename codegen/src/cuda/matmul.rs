@@ -4,7 +4,7 @@
 use std::ops::RangeInclusive;
 
 use plimsoll_cuda_program::{
-    Address, Argument, Count, Cut, Element, Extent, Matrix, Order, STRIP, Values, Weight,
+    Address, Argument, Count, Cut, Extent, Matrix, Order, STRIP, Values, Weight,
 };
 use plimsoll_ir::{self as ir, Precision};
 
@@ -71,6 +71,20 @@ impl Operand {
     }
 }
 
+/// The constants that `weights.cu` needs.
+pub(super) fn packed(matrix: &Matrix) -> String {
+    let scales = matrix.scales();
+    shape![
+        STRIPS = matrix.strips(),
+        COLUMNS = matrix.columns,
+        MATRIX_BYTES = matrix.bytes_each(),
+        CODE = matrix.encoding.element,
+        SCALE_COLUMNS = scales.map_or(matrix.columns, |scales| scales.columns),
+        ROW_SCALE_BYTES = matrix.encoding.row_scales().map_or(0, |scales| scales.element.bytes()),
+        ZEROS = scales.is_some_and(|scales| scales.zeros),
+    ]
+}
+
 /// A matmul but for its input.
 pub(super) struct Product<'a> {
     pub label: &'a str,
@@ -85,8 +99,9 @@ impl Product<'_> {
     /// The chunks in each segment of the columns, and the number of segments. A matrix with few
     /// strips is split further, so that a decode step still has enough warps.
     fn split(&self) -> (u64, u64) {
-        let wanted =
-            BUSY_WARPS.div_ceil(self.matrix.strips() * self.used).next_power_of_two().min(8);
+        // A warp has half as many bytes of nibbles in flight.
+        let warps = BUSY_WARPS * if self.matrix.encoding.element.bits() == 4 { 2 } else { 1 };
+        let wanted = warps.div_ceil(self.matrix.strips() * self.used).next_power_of_two().min(8);
         let chunks = self.matrix.columns / STRIP;
         let segment = chunks.div_ceil(wanted).next_multiple_of(4);
         (segment, chunks.div_ceil(segment))
@@ -98,7 +113,7 @@ impl Product<'_> {
     }
 
     fn chunk_bytes(&self) -> u64 {
-        STRIP * STRIP * self.matrix.format.bytes()
+        STRIP * STRIP * self.matrix.encoding.element.bits() / 8
     }
 }
 
@@ -125,9 +140,9 @@ impl Builder<'_> {
         cut: Cut,
         order: Order,
     ) -> Matrix {
-        let format = parts[0].encoding.element;
+        let encoding = parts[0].encoding;
         let (address, parts) = (Address::Own(0), parts.iter().copied().cloned().collect());
-        let mut matrix = Matrix { address, count, rows, columns, format, parts, cut, order };
+        let mut matrix = Matrix { address, count, rows, columns, encoding, parts, cut, order };
         matrix.address = Address::Own(self.reserve(count * matrix.bytes_each()));
         self.section.weights.push(Weight::Matrix(matrix.clone()));
         matrix
@@ -229,11 +244,6 @@ impl Builder<'_> {
             Tiling::Tiled(rows) => self.tiled(product, rows),
         };
         let common = shape![
-            STRIPS = matrix.strips(),
-            COLUMNS = matrix.columns,
-            MATRIX_BYTES = matrix.bytes_each(),
-            FP8 = matrix.format == Element::E4m3,
-            SCALE_COLUMNS = matrix.scale_columns(),
             BIAS = product.bias.is_some(),
             SEGMENT_CHUNKS = segment,
             SEGMENTS = segments,
@@ -250,7 +260,8 @@ impl Builder<'_> {
                 "{template}<Shape, {}<Shape>, {}<Shape>>",
                 source.template, epilogue.template
             ),
-            shape: [common, plan.shape, source.shape, epilogue.shape.clone()].concat(),
+            shape: [packed(matrix), common, plan.shape, source.shape, epilogue.shape.clone()]
+                .concat(),
             threads: plan.threads,
             shared_bytes: plan.shared_bytes,
             parameter_bytes: 0,
@@ -268,7 +279,7 @@ impl Builder<'_> {
         let warps = strips * segments;
         // A warp keeps 8 KiB in flight, where its registers allow.
         let depth = match (self.graph.precision, rows) {
-            (Precision::Bf16, 8) => 8192 / product.chunk_bytes(),
+            (Precision::Bf16, 8) => (8192 / product.chunk_bytes()).min(8),
             (Precision::Bf16, _) => 4,
             (Precision::F32, _) => 1,
         };

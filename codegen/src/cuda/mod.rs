@@ -22,7 +22,7 @@ use builder::{Built, build};
 use plimsoll_capacity::Bytes;
 use plimsoll_cuda_program::Program;
 use plimsoll_dsl::model::Model;
-use plimsoll_dsl::plan::{Footprint, Target, WeightFormat};
+use plimsoll_dsl::plan::{Footprint, Target};
 use plimsoll_ir::Graph;
 use proc_macro2::{Literal, TokenStream};
 use quote::quote;
@@ -66,9 +66,6 @@ pub fn source(model: &Model, target: &Target) -> String {
 
 /// Compiles a worker's kernels with NVRTC, or takes them from the cache.
 pub fn compile(graph: &Graph, target: &Target) -> Result<Compiled, String> {
-    if target.weights == WeightFormat::Int8 {
-        return Err("`weights = int8` is not supported on a GPU".to_owned());
-    }
     let Built { program, instances } = build(graph, target);
     check_limits(&program)?;
     let names = program.kernels.iter().map(|kernel| kernel.name.as_str());

@@ -5,9 +5,11 @@ mod ffn;
 mod latent;
 
 use plimsoll_dsl::model::{self, Ffn, Layer, Model};
-use plimsoll_dsl::plan::{Target, WeightFormat};
+use plimsoll_dsl::plan::Target;
 use plimsoll_dsl::tensors::Tensor;
 use plimsoll_ir::*;
+
+use super::encodings;
 
 /// `model` at `target`'s precision and weight format, before fusion. Both backends can run it.
 pub fn unfused(model: &Model, target: &Target) -> Graph {
@@ -15,17 +17,18 @@ pub fn unfused(model: &Model, target: &Target) -> Graph {
     let narrow = target.precision.element();
     let mut lowering = Lowering { model, target, narrow, values, selection: None, ops, stores };
     lowering.value("residual", model.hidden.into(), Element::F32);
-    let mut kinds: Vec<&Layer> = Vec::new();
-    let mut kind_of = |layer| {
-        kinds.iter().position(|kind| *kind == layer).unwrap_or_else(|| {
-            kinds.push(layer);
+    let mut kinds: Vec<(&Layer, _)> = Vec::new();
+    let mut kind_of = |(index, layer)| {
+        let own = (layer, model.exceptions(index));
+        kinds.iter().position(|kind| *kind == own).unwrap_or_else(|| {
+            kinds.push(own);
             kinds.len() - 1
         })
     };
-    let layers = model.layers.iter().map(&mut kind_of).collect();
-    let blocks = kinds.into_iter().map(|layer| lowering.layer(layer)).collect();
+    let layers = model.layers.iter().enumerate().map(&mut kind_of).collect();
+    let blocks = kinds.into_iter().map(|(layer, _)| lowering.layer(layer)).collect();
     let table = |tensor| lowering.matrix(tensor, model.vocab.into(), model.hidden.into());
-    Graph {
+    let graph = Graph {
         precision: target.precision,
         selection: lowering.selection,
         embedding: table(Tensor::Embedding),
@@ -36,7 +39,8 @@ pub fn unfused(model: &Model, target: &Target) -> Graph {
         head: table(if model.tied_head { Tensor::Embedding } else { Tensor::Head }),
         logit_cap: model.logit_cap.map(|cap| cap as f32),
         values: lowering.values,
-    }
+    };
+    encodings::assigned(graph, model, target)
 }
 
 struct Lowering<'a> {
@@ -143,15 +147,8 @@ impl Lowering<'_> {
     }
 
     fn matrix(&self, tensor: Tensor, rows: u64, columns: u64) -> Matrix {
-        // A small error in these two changes which experts or keys are read, so they stay exact.
-        let chooses = matches!(tensor, Tensor::Router | Tensor::IndexWeights);
-        let encoding = match self.target.weights {
-            WeightFormat::Int8 if !chooses => Encoding::INT8,
-            WeightFormat::Stored if self.model.fp8 && tensor.is_quantised() => Encoding::FP8,
-            WeightFormat::Int8 | WeightFormat::Stored => Encoding::plain(self.narrow),
-        };
         let name = format!("{}.weight", self.model.tensors.stem(tensor));
-        Matrix::whole(name, [rows, columns], encoding)
+        Matrix::whole(name, [rows, columns], Encoding::plain(self.narrow))
     }
 
     fn vector(&self, tensor: Tensor, ending: &str, length: u64) -> Vector {

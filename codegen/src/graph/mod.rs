@@ -1,5 +1,6 @@
 //! From a model to its op graph: each distinct kind of layer is lowered to plain ops, and then fused.
 
+mod encodings;
 mod fuse;
 mod lower;
 mod rope;

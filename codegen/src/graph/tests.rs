@@ -120,7 +120,7 @@ fn what_cannot_be_folded_into_a_matmul_stays_an_op_of_its_own() {
         } else if let Op::Linear(Linear { parts, .. }) = op
             && parts[0].matrix.name.contains("up_proj")
         {
-            parts[0].matrix.encoding = Encoding::FP8;
+            parts[0].matrix = parts[0].matrix.clone().stored_as(Stored::BLOCK_FP8);
         }
     }
     let mut folded = plain.clone();

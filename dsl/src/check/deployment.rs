@@ -45,7 +45,8 @@ pub(super) fn deployment(
         field.choice(&[("bf16", Precision::Bf16), ("f32", Precision::F32)])
     });
     let weights = fields.or("weights", WeightFormat::Stored, |field| {
-        field.choice(&[("stored", WeightFormat::Stored), ("int8", WeightFormat::Int8)])
+        let formats = [WeightFormat::Stored, WeightFormat::Int8, WeightFormat::Int4];
+        field.choice(&formats.map(|format| (format.name(), format)))
     });
     let page = fields.or("page", DEFAULT_PAGE, page);
     let headroom = fields.or("headroom", 1, |field| {
@@ -81,8 +82,7 @@ pub(super) fn deployment(
     if let [Some(prefill), Some(decode)] = &read[..] {
         check_hand_off([prefill, decode], &common, fields.span, report)?;
     }
-    let processors: Vec<_> = read.iter().flatten().map(|(ask, _)| ask.device.processor).collect();
-    check_weights(model, &common, &processors, &fields, report)?;
+    check_weights(model, &common, &fields, report)?;
     let places = Places {
         deployment: fields.span,
         context: fields.place("context"),
@@ -233,20 +233,17 @@ fn check_hand_off(
 }
 
 /// Reports a weight format that cannot go with the other settings.
-fn check_weights(
-    model: &Model,
-    common: &Common,
-    processors: &[Processor],
-    fields: &Fields,
-    report: &Report,
-) -> Option<()> {
-    let has_gpus = processors.iter().any(|processor| *processor != Processor::Cpu);
+fn check_weights(model: &Model, common: &Common, fields: &Fields, report: &Report) -> Option<()> {
+    let (made, stored) = (common.weights.name(), model.matrices.name());
     let title = match common.weights {
         WeightFormat::Stored => return Some(()),
-        _ if has_gpus => "`int8` weights run only on a CPU",
-        _ if common.precision == Precision::F32 => "`int8` weights need `precision = bf16`",
-        _ if model.fp8 => "`int8` weights cannot be made from a model whose matrices are fp8",
-        WeightFormat::Int8 => return Some(()),
+        _ if common.precision == Precision::F32 => {
+            format!("`{made}` weights need `precision = bf16`")
+        }
+        _ if model.matrices.stored.is_some() => {
+            format!("`{made}` weights cannot be made from a model whose matrices are {stored}")
+        }
+        WeightFormat::Int8 | WeightFormat::Int4 => return Some(()),
     };
     let error = Diagnostic::new(Kind::Conflict, fields.place("weights"), title);
     report.fail(error.help("write `weights = stored`"))

@@ -6,6 +6,7 @@ mod fields;
 mod fixes;
 mod layers;
 mod model;
+mod quantisation;
 mod sizing;
 mod value;
 mod verdict;

@@ -38,8 +38,7 @@ pub(super) fn model(name: &str, block: &Block, report: &Report) -> Option<Define
     let logit_cap = fields.optional("logit_cap", positive);
     let tied_head =
         fields.required("head", |field| field.choice(&[("tied", true), ("untied", false)]));
-    let fp8 =
-        fields.or("matrices", false, |field| field.choice(&[("float", false), ("fp8", true)]));
+    let matrices = fields.or("matrices", Default::default(), super::quantisation::matrices);
     let unread =
         fields.or("unread", Vec::new(), |list| list.list(|item| item.text().map(String::from)));
     let tensors = tensor_names(&fields.blocks("tensors"), report);
@@ -60,7 +59,7 @@ pub(super) fn model(name: &str, block: &Block, report: &Report) -> Option<Define
         embedding_scale: embedding_scale?,
         logit_cap: logit_cap?,
         tied_head: tied_head?,
-        fp8: fp8?,
+        matrices: matrices?,
         layers: layers??,
         tensors: tensors?,
         unread: unread?,

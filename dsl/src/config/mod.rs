@@ -7,6 +7,7 @@ mod block;
 mod families;
 mod file;
 mod missing;
+mod quantisation;
 mod reading;
 mod said;
 
@@ -14,6 +15,8 @@ pub(crate) use self::block::{Argument, Block};
 pub(crate) use self::families::Family;
 pub(crate) use self::file::Config;
 pub use self::file::MAX_CONFIG_BYTES;
+pub(crate) use self::quantisation::Declared;
+pub use self::quantisation::Files;
 pub(crate) use self::reading::Blocks;
 use crate::model::Model;
 
@@ -33,12 +36,14 @@ pub enum ConfigError {
     Differs(Vec<String>),
 }
 
-/// Fails, with every difference, unless `config` describes `model`. It may be of any family.
-pub fn check(config: &[u8], model: &Model) -> Result<(), ConfigError> {
-    let config = Config::parse(config)?;
+/// Fails, with every difference, unless `files` describe `model`. It may be of any family.
+pub fn check<'a>(files: impl Into<Files<'a>>, model: &Model) -> Result<(), ConfigError> {
+    let files = files.into();
+    let config = Config::parse(files.config)?;
     let family = Family::of(&config).unwrap_or_else(|_| Family::resembling(model));
     let blocks = Blocks::read(&family.view(&config), &family, model.layers.len());
-    let differences = blocks.differences(model);
+    let differences =
+        [blocks.differences(model), Declared::read(files)?.differences(model)].concat();
     if differences.is_empty() { Ok(()) } else { Err(ConfigError::Differs(differences)) }
 }
 

@@ -107,8 +107,6 @@ impl Reader<'_> {
                 |it| head(it.tied_head),
                 |it, said| !it.tied_head || *said == head(true),
             )
-            .block("matrices", self.matrices(), |it| it.fp8)
-            .unless("float")
             .holds("layers", Blocks::layer_count(config), |it| it.layers.len() as u32)
             .holds("indexer", has_indexer, |it| {
                 it.layers.iter().any(|layer| matches!(layer.attention.keys(), Keys::Indexed(_)))
@@ -116,21 +114,6 @@ impl Reader<'_> {
             .only("this family's code ignores it", config, &foreign, &[])
             .refusing(self.strange_rope_kinds())
             .refusing(missing::blocks(config))
-    }
-
-    fn matrices(&self) -> Block<bool> {
-        let config = self.config;
-        let square = config.read("quantization_config.weight_block_size", "a list", |sides| {
-            Some(format!("{:?}", sides.as_array()?.iter().map(count).collect::<Option<Vec<_>>>()?))
-        });
-        let fp8 = Block::new("fp8")
-            .holds("block size", square.or("the whole tensor".to_owned()), |()| {
-                format!("{:?}", [FP8_BLOCK; 2])
-            })
-            .only("fp8 format", config, "quantization_config.fmt", &[json!("e4m3")]);
-        let method = config.text("quantization_config.quant_method").or("none".to_owned());
-        let float = Block::new("float").when("none", variant!(false => ()));
-        Block::one_of("matrices", method, vec![float, fp8.when("fp8", variant!(true => ()))])
     }
 
     fn layer(&self) -> Block<Layer> {

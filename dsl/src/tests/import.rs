@@ -57,7 +57,7 @@ fn every_spelling_of_the_layer_patterns_gives_one_spec() {
     let indexed =
         (0..78).filter(|&layer| matches!(glm.layers[layer].attention.keys(), Keys::Indexed(_)));
     assert!(indexed.eq([0, 1].into_iter().chain((2..78).step_by(4))));
-    assert!(glm.fp8 && glm.unread == ["model.layers.78.*"]);
+    assert!(glm.matrices.name() == "fp8" && glm.unread == ["model.layers.78.*"]);
 
     let mixed = imported("qwen3_moe/config.json", |config| {
         config["num_hidden_layers"] = json!(8);
@@ -99,8 +99,6 @@ fn a_setting_that_changes_the_mathematics_is_refused_by_name() {
         ("llama", "rope_scaling", json!({ "type": "dynamic", "factor": 2 }), "\"dynamic\""),
         ("llama", "original_max_position_embeddings", json!(17), "embeddings = 17"),
         ("qwen3", "rope_parameters", json!({ "full_attention": {} }), ".full_attention`"),
-        ("llama", "quantization_config", json!({ "quant_method": "awq" }), "\"awq\""),
-        ("llama", "quantization_config", json!({ "quant_method": "fp8" }), "weight_block_size"),
         ("llama", "hidden_size", json!("192"), "`hidden_size`"),
         ("llama", "vocab_size", Value::Null, "no `vocab_size`"),
         ("llama", "head_dim", json!(80), "multiple of 32"),

@@ -7,6 +7,7 @@ mod format;
 mod import;
 mod language;
 mod mutation;
+mod quantisation;
 
 use std::io::ErrorKind;
 use std::path::Path;

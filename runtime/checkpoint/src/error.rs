@@ -27,6 +27,18 @@ pub enum Error {
     Format { name: String, found: String, needed: &'static str },
     #[error("the spec reads outputs or experts that the tensor {0} cannot have")]
     Part(String),
+    #[error(
+        "the spec has {0} quantised, but the checkpoint holds it as floats; name its module in \
+         `except` of `matrices`"
+    )]
+    NotQuantised(String),
+    #[error(
+        "the spec has {0} as floats, but the checkpoint holds it quantised; `plimsoll import` of \
+         its folder writes the `matrices` that it needs"
+    )]
+    Quantised(String),
+    #[error("the tensor {name} holds a scale that {needed}")]
+    Scale { name: String, needed: &'static str },
     #[error("the tensor {0} holds a value that is not finite")]
     NotFinite(String),
     #[error("the checkpoint differs from the spec, which has no use for {0}")]

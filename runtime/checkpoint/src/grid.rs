@@ -153,17 +153,17 @@ impl Weights {
         Grid { bytes, row_bytes: each / rows.max(1) }
     }
 
-    /// The expert's `[outputs, width]` of a tensor, whichever way round it is stored.
+    /// The expert's `[outputs, width]` of a tensor, which may be stored `transposed`.
     pub(crate) fn grid(
         &self,
         name: &str,
         place: Place,
         [outputs, width]: [usize; 2],
+        transposed: bool,
     ) -> Result<(Grid<'_>, Dtype)> {
-        let stored = if place.part.transposed { [width, outputs] } else { [outputs, width] };
+        let stored = if transposed { [width, outputs] } else { [outputs, width] };
         let tensor = self.find(name, &place.shape(&stored))?;
-        let grid = self.share(tensor, place, stored[0]);
-        let size = tensor.dtype.bitsize() / 8;
-        Ok((if place.part.transposed { grid.transposed(size) } else { grid }, tensor.dtype))
+        let (grid, size) = (self.share(tensor, place, stored[0]), tensor.dtype.bitsize() / 8);
+        Ok((if transposed { grid.transposed(size) } else { grid }, tensor.dtype))
     }
 }

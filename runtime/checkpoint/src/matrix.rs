@@ -3,22 +3,20 @@
 use std::ops::Range;
 
 use half::bf16;
-use plimsoll_ir::{self as ir, Element, Encoding, tensor_name};
-use safetensors::Dtype;
+use plimsoll_ir::{self as ir, Coded, Encoding, Part, tensor_name};
 
 use crate::grid::{Float, Grid, Place, widen};
+use crate::quantised::{Codes, Quantised};
 use crate::random::Random;
-use crate::vector::finite;
 use crate::{Error, Result, Weights};
 
-/// The side of the square of FP8 weights that share one scale.
-const FP8_BLOCK: usize = 128;
+/// A matrix's sides, and any run of its rows that is turned, are multiples of this.
+const SQUARE: usize = 32;
 
 enum Values<'a> {
     Floats(Grid<'a>, Float),
     Random(Random),
-    /// With the scales of all the tensor's outputs.
-    Fp8(Grid<'a>, Vec<f32>),
+    Quantised(Quantised<'a>),
 }
 
 /// One layer's and one expert's matrix. Dropping it takes its file pages out of the resident set.
@@ -28,6 +26,8 @@ pub struct Matrix<'a> {
     pub name: String,
     pub rows: usize,
     pub columns: usize,
+    /// How it is to be held in memory.
+    pub encoding: Encoding,
     place: Place,
     values: Values<'a>,
 }
@@ -39,37 +39,16 @@ impl Weights {
         let place = Place::new(&name, matrix.part, matrix.rows, expert)?;
         let (rows, columns) = (matrix.rows as usize, matrix.columns as usize);
         let shape = [place.part.outputs as usize, columns];
-        let values = match self.seed {
-            _ if matrix.encoding == Encoding::FP8 => self.fp8(&name, place, shape)?,
-            Some(seed) => Values::Random(Random::new(seed, &name)),
-            None => {
-                let (grid, dtype) = self.grid(&name, place, shape)?;
+        let values = match (matrix.stored, self.seed) {
+            (Some(stored), _) => Values::Quantised(self.quantised(&name, stored, place, shape)?),
+            (None, Some(seed)) => Values::Random(Random::new(seed, &name)),
+            (None, None) if self.has_quantised(&name) => return Err(Error::Quantised(name)),
+            (None, None) => {
+                let (grid, dtype) = self.grid(&name, place, shape, place.part.transposed)?;
                 Values::Floats(grid, Float::of(&name, dtype)?)
             }
         };
-        Ok(Matrix { name, rows, columns, place, values })
-    }
-
-    fn fp8(&self, name: &str, place: Place, shape: [usize; 2]) -> Result<Values<'_>> {
-        let ([rows, columns], blocks) = (shape, shape.map(|size| size.div_ceil(FP8_BLOCK)));
-        let (scales_name, count) = (format!("{name}_scale_inv"), blocks[0] * blocks[1]);
-        if let Some(seed) = self.seed {
-            let (random, mut bytes) = (Random::new(seed, name), vec![0; rows * columns]);
-            for (row, out) in bytes.chunks_mut(columns.max(1)).enumerate() {
-                random.fill_fp8(place.expert * rows + row, out);
-            }
-            let scale = 1.6 / (columns as f32).sqrt();
-            let scales = self.flat(&scales_name, place, count, (scale, scale / 4.0))?;
-            return Ok(Values::Fp8(Grid::owned(bytes, columns), scales));
-        }
-        let (codes, dtype) = self.grid(name, place, shape)?;
-        if dtype != Dtype::F8_E4M3 {
-            return Err(Error::format(name, dtype, "F8_E4M3"));
-        }
-        let ((grid, dtype), mut scales) =
-            (self.grid(&scales_name, place, blocks)?, vec![0.0; count]);
-        Float::of(&scales_name, dtype)?.read(grid.bytes(), &mut scales, widen, |value| value);
-        Ok(Values::Fp8(codes, finite(&scales_name, scales)?))
+        Ok(Matrix { name, rows, columns, encoding: matrix.encoding, place, values })
     }
 }
 
@@ -79,34 +58,61 @@ impl Matrix<'_> {
         self.read(row, out, bf16::to_bits, |value| bf16::from_f32(value).to_bits());
     }
 
-    /// Writes a row of floats exactly.
+    /// Writes a row, exactly if it is stored as floats.
     pub fn read_f32(&self, row: usize, out: &mut [f32]) {
         self.read(row, out, widen, |value| value);
     }
 
     /// A row, exactly, however it is stored.
     pub fn numbers(&self, row: usize) -> Vec<f64> {
-        if let Some(codes) = self.codes(row) {
-            let scaled =
-                |(column, number): (usize, f64)| number * f64::from(self.scale(row, column));
-            return Element::E4m3.decode(codes).into_iter().enumerate().map(scaled).collect();
+        if let Values::Quantised(quantised) = &self.values {
+            return quantised.row(self.place.output(row), self.columns).numbers();
         }
         let mut numbers = vec![0.0; self.columns];
         self.read(row, &mut numbers, |value| widen(value).into(), f64::from);
         numbers
     }
 
-    /// A row's elements, if it is stored quantised.
-    pub fn codes(&self, row: usize) -> Option<&[u8]> {
-        let Values::Fp8(codes, _) = &self.values else { return None };
-        Some(codes.row(self.place.output(row)))
+    /// A row of a matrix that is held quantised: as it is stored, or made from its floats. A weight
+    /// that is not finite is an error.
+    pub fn coded(&self, row: usize) -> Result<Coded> {
+        let coded = if let Values::Quantised(quantised) = &self.values {
+            quantised.row(self.place.output(row), self.columns)
+        } else {
+            let mut floats = vec![0.0; self.columns];
+            self.read_f32(row, &mut floats);
+            Coded::quantise(&floats, self.encoding)
+                .ok_or_else(|| Error::NotQuantised(self.name.clone()))?
+        };
+        if coded.is_finite() { Ok(coded) } else { Err(Error::NotFinite(self.name.clone())) }
     }
 
-    /// What an element is multiplied by.
-    pub fn scale(&self, row: usize, column: usize) -> f32 {
-        let Values::Fp8(_, scales) = &self.values else { return 1.0 };
-        let across = self.columns.div_ceil(FP8_BLOCK);
-        scales[self.place.output(row) / FP8_BLOCK * across + column / FP8_BLOCK]
+    /// The transpose of these rows. It keeps its codes only if each square of them has one scale.
+    pub fn turned(&self, rows: Range<usize>) -> Result<Matrix<'static>> {
+        let (name, encoding, columns) = (self.name.clone(), self.encoding, rows.len());
+        let has_squares = encoding.scales.is_some() && encoding.row_scales().is_none();
+        let values = if has_squares {
+            let rows = rows.map(|row| self.coded(row)).collect::<Result<Vec<_>>>()?;
+            let codes = rows.iter().flat_map(|row| &row.codes).copied().collect();
+            let across =
+                |column| rows.iter().step_by(SQUARE).map(move |row| row.scales[column / row.group]);
+            Values::Quantised(Quantised {
+                element: encoding.element,
+                codes: Codes::Bytes(Grid::owned(codes, self.columns).transposed(1)),
+                group: [SQUARE; 2],
+                scales: (0..self.columns).step_by(SQUARE).flat_map(across).collect(),
+                zeros: None,
+            })
+        } else {
+            let (mut floats, mut bytes) = (vec![0.0; self.columns], Vec::new());
+            for row in rows {
+                self.read_f32(row, &mut floats);
+                bytes.extend(floats.iter().flat_map(|value| value.to_le_bytes()));
+            }
+            Values::Floats(Grid::owned(bytes, 4 * self.columns).transposed(4), Float::F32)
+        };
+        let place = Place { part: Part::whole(self.columns as u64), expert: 0 };
+        Ok(Matrix { name, rows: self.columns, columns, encoding, place, values })
     }
 
     /// A row as little-endian bf16, if it is stored so. The bytes may be unaligned.
@@ -118,8 +124,14 @@ impl Matrix<'_> {
     /// Takes rows that have been read out of the resident set. They can still be read again.
     pub fn release(&self, rows: Range<usize>) {
         let rows = rows.start..rows.end.min(self.rows);
-        if let (Values::Floats(grid, _), false) = (&self.values, rows.is_empty()) {
-            grid.release(self.place.output(rows.start)..self.place.output(rows.end - 1) + 1);
+        if rows.is_empty() {
+            return;
+        }
+        let outputs = self.place.output(rows.start)..self.place.output(rows.end - 1) + 1;
+        match &self.values {
+            Values::Floats(grid, _) => grid.release(outputs),
+            Values::Quantised(quantised) => quantised.release(outputs),
+            Values::Random(_) => {}
         }
     }
 
@@ -140,7 +152,7 @@ impl Matrix<'_> {
                 let output = self.place.expert * self.place.part.outputs as usize + output;
                 random.fill(output, range, out, from_bf16)
             }
-            Values::Fp8(..) => {
+            Values::Quantised(_) => {
                 let numbers = self.numbers(row).into_iter().map(|number| from_f32(number as f32));
                 out.iter_mut().zip(numbers).for_each(|(slot, number)| *slot = number);
             }

@@ -28,11 +28,11 @@ impl Random {
         }
     }
 
-    /// Fills a row with e4m3 values of either sign and a magnitude under 2, so never NaN.
-    pub(crate) fn fill_fp8(self, row: usize, out: &mut [u8]) {
+    /// Fills a row with bytes that have only the bits of `mask`.
+    pub(crate) fn fill_bytes(self, row: usize, mask: u8, out: &mut [u8]) {
         let key = self.row_key(row);
         for (column, slot) in out.iter_mut().enumerate() {
-            *slot = (draw(key, column) >> 24) as u8 & 0b1011_1111;
+            *slot = (draw(key, column) >> 24) as u8 & mask;
         }
     }
 

@@ -12,6 +12,8 @@ use crate::unread::matches;
 use crate::weights::{INDEX, SINGLE};
 use crate::{CONFIG, Matrix, Result, TOOL_TEMPLATE, Weights};
 
+mod quantised;
+
 type Stored = (&'static str, Dtype, Vec<usize>, Vec<u8>);
 
 /// Eighths, which every format holds exactly.
@@ -60,13 +62,17 @@ fn assert_fails<T>(result: Result<T>, words: &str) {
     assert!(message.contains(words), "{message:?} lacks {words:?}");
 }
 
+fn stored(name: &str, shape: [u64; 2], stored: ir::Stored) -> ir::Matrix {
+    ir::Matrix::whole(name, shape, stored.encoding).stored_as(stored)
+}
+
 impl Weights {
     fn floats(&self, name: &str, rows: u64, columns: u64) -> Result<Matrix<'_>> {
         self.matrix(&ir::Matrix::whole(name, [rows, columns], Encoding::plain(Element::F32)), 0, 0)
     }
 
     fn fp8_matrix(&self, name: &str, rows: u64, columns: u64) -> Result<Matrix<'_>> {
-        self.matrix(&ir::Matrix::whole(name, [rows, columns], Encoding::FP8), 0, 0)
+        self.matrix(&stored(name, [rows, columns], ir::Stored::BLOCK_FP8), 0, 0)
     }
 
     fn plain_vector(&self, name: &str, length: u64) -> Result<Vec<f32>> {
@@ -140,9 +146,13 @@ fn fp8_comes_with_one_scale_for_each_started_block() {
     ]);
     let weights = Weights::open(dir.path()).unwrap();
     let matrix = weights.fp8_matrix("w", 129, 17).unwrap();
-    assert_eq!((matrix.codes(128), matrix.scale(128, 16)), (Some(&[7; 17][..]), values(2)[1]));
-    assert_fails(weights.floats("w", 129, 17), "w is stored as F8_E4M3");
-    assert_fails(weights.fp8_matrix("w_scale_inv", 2, 1), "stored as F32, but the spec needs F8");
+    let row = matrix.coded(128).unwrap();
+    assert_eq!((row.codes, row.scales), (vec![7; 17], vec![values(2)[1]]));
+    assert_fails(
+        weights.floats("w", 129, 17),
+        "w as floats, but the checkpoint holds it quantised",
+    );
+    assert_fails(weights.fp8_matrix("w_scale_inv", 2, 1), "name its module in `except`");
 }
 
 #[test]
@@ -243,7 +253,7 @@ fn random_weights_follow_seed_and_name_and_preserve_size() {
             .iter()
             .all(|gain| (gain - 1.0).abs() < 0.11)
     );
-    assert!(weights.fp8_matrix("a", 15, 783).unwrap().numbers(14).iter().all(|it| it.abs() < 0.2));
+    assert!(weights.fp8_matrix("a", 15, 783).unwrap().numbers(14).iter().all(|it| it.abs() < 0.3));
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::Ordering;
 
+pub use plimsoll_ir::matches;
+
 use crate::{Error, Result, Weights};
 
 /// How many unread tensors an error lists by name.
@@ -24,18 +26,4 @@ impl Weights {
             if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
         Err(Error::Unread(named.join(", ") + &more))
     }
-}
-
-/// Whether `glob`, in which `*` stands for any text, matches `name`.
-///
-/// The earliest place for each part leaves most room for the rest, so nothing is tried twice.
-pub fn matches(glob: &str, name: &str) -> bool {
-    let Some((head, tail)) = glob.split_once('*') else { return glob == name };
-    let (middle, end) = tail.rsplit_once('*').unwrap_or(("", tail));
-    let inner = name.strip_prefix(head).and_then(|rest| rest.strip_suffix(end));
-    inner
-        .and_then(|inner| {
-            middle.split('*').try_fold(inner, |rest, part| Some(rest.split_once(part)?.1))
-        })
-        .is_some()
 }

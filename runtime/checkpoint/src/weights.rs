@@ -104,6 +104,12 @@ impl Weights {
     }
 }
 
+/// The name and the type, such as `BF16`, of each tensor in a folder.
+pub fn tensor_types(dir: &Path) -> Result<BTreeMap<String, String>> {
+    let tensors = Weights::open(dir)?.tensors.into_iter();
+    Ok(tensors.map(|(name, tensor)| (name, tensor.dtype.to_string())).collect())
+}
+
 /// The names of the files that hold a folder's tensors. As in transformers, a single file wins.
 pub(crate) fn shard_names(dir: &Path) -> Result<BTreeSet<String>> {
     let entries = fs::read_dir(dir).map_err(Error::io(dir))?;

@@ -102,7 +102,7 @@ mod tests {
         for kernels in Kernels::available(Precision::Bf16) {
             let mut restored = vec![0; plain.len() / 4];
             // SAFETY: it is a compact panel of that size.
-            unsafe { (kernels.restore)(compact.as_ptr(), &mut restored) };
+            unsafe { (kernels.restore)(compact.as_ptr(), crate::Format::Plain, &mut restored) };
             assert!(
                 restored.into_iter().flat_map(u32::to_ne_bytes).eq(plain.clone()),
                 "{}",

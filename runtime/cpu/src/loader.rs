@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use plimsoll_capacity::Capacity;
-use plimsoll_checkpoint::Weights;
+use plimsoll_checkpoint::{Matrix, Weights};
 use plimsoll_cpu_layout::{self as layout, Format, LINE, MAX_THREADS, Need, PANEL};
 use plimsoll_engine::backend::Backend;
 use plimsoll_ir as ir;
@@ -14,7 +14,7 @@ use crate::kernels::Kernels;
 use crate::layer::Layer;
 use crate::memory::{Plain, Region, Rows};
 use crate::ops::{Head, Op};
-use crate::pack::{Cut, Source};
+use crate::pack::{Cut, cuts};
 use crate::packed::Packed;
 use crate::pass::Machine;
 use crate::states::States;
@@ -262,26 +262,26 @@ impl<'a> Loader<'a> {
         vector.map(|vector| self.vector(&[vector])).transpose()
     }
 
-    pub(crate) fn source(&self, matrix: &ir::Matrix) -> Result<Source<'a>, Error> {
-        Ok(Source(self.checkpoint.matrix(matrix, self.layer(), self.expert)?))
+    pub(crate) fn source(&self, matrix: &ir::Matrix) -> Result<Matrix<'a>, Error> {
+        Ok(self.checkpoint.matrix(matrix, self.layer(), self.expert)?)
     }
 
     /// Packs `parts`, one below the other.
     pub(crate) fn stack(&mut self, parts: &[ir::Matrix]) -> Result<Packed, Error> {
         let sources = parts.iter().map(|part| self.source(part)).collect::<Result<Vec<_>, _>>()?;
-        let cuts: Vec<_> = sources.iter().flat_map(row_cuts).collect();
-        self.pack(&cuts, parts[0].columns as usize, Format::of(&parts[0]))
+        let cuts: Vec<_> = sources.iter().flat_map(cuts).collect();
+        self.pack(&cuts, Format::of(&parts[0]))
     }
 
     /// Packs one panel for each of `cuts`.
-    pub(crate) fn pack(
-        &mut self,
-        cuts: &[(&Source, Cut)],
-        inputs: usize,
-        format: Format,
-    ) -> Result<Packed, Error> {
+    pub(crate) fn pack(&mut self, cuts: &[Cut], format: Format) -> Result<Packed, Error> {
+        let Matrix { columns: inputs, encoding, .. } = *cuts[0].matrix;
+        let is_alike = |cut: &Cut| (cut.matrix.columns, cut.matrix.encoding) == (inputs, encoding);
         let (precision, size) = (self.shape.precision, format.panel(inputs, self.element()));
-        if !inputs.is_multiple_of(PANEL) || (format, precision) == (Format::Int8, Precision::F32) {
+        if !inputs.is_multiple_of(PANEL)
+            || !cuts.iter().all(is_alike)
+            || (format, precision) == (Format::Int8, Precision::F32)
+        {
             return Err(Error::Plan("the form of a matrix"));
         }
         let start = self.reserve(format.matrix(inputs, cuts.len() * PANEL, self.element()))?;
@@ -298,33 +298,24 @@ impl<'a> Loader<'a> {
     }
 
     /// Writes `matrix`'s panels. Returns false if they are to be compact and one cannot be.
-    fn fill(&self, matrix: &Packed, cuts: &[(&Source, Cut)]) -> Result<bool, Error> {
+    fn fill(&self, matrix: &Packed, cuts: &[Cut]) -> Result<bool, Error> {
         let (Packed { inputs, format, .. }, precision) = (*matrix, self.shape.precision);
         let trouble = OnceLock::new();
         self.threads.run(cuts.len().div_ceil(PANELS_AN_ITEM), &|_, item| {
             let mine = cuts.iter().enumerate().skip(item * PANELS_AN_ITEM).take(PANELS_AN_ITEM);
             let mut plain =
                 vec![0; if matrix.compact { format.panel(inputs, precision.bytes()) } else { 0 }];
-            for (index, &(source, cut)) in mine.clone().take_while(|_| trouble.get().is_none()) {
+            for (index, cut) in mine.clone().take_while(|_| trouble.get().is_none()) {
                 // SAFETY: the panel was reserved, and belongs to this item.
                 let panel = unsafe { matrix.panels.write(index) };
-                let packed = source.pack(
-                    cut,
-                    inputs,
-                    format,
-                    precision,
-                    if matrix.compact { &mut plain } else { panel },
-                );
+                let packed =
+                    cut.pack(format, precision, if matrix.compact { &mut plain } else { panel });
                 let fits = packed.map(|()| !matrix.compact || compact::compress(&plain, panel));
                 if !matches!(fits, Ok(true)) {
                     trouble.get_or_init(|| fits);
                 }
             }
-            for (_, &(source, cut)) in mine {
-                if let Cut::Rows { first } = cut {
-                    source.release(first..first + PANEL);
-                }
-            }
+            mine.for_each(|(_, cut)| cut.release());
         });
         trouble.into_inner().unwrap_or(Ok(true))
     }
@@ -347,11 +338,4 @@ impl Vector {
         // SAFETY: it is never written again, and the backend that owns its op owns the region.
         unsafe { self.0.read(0) }
     }
-}
-
-/// Every panel of `source`, in order.
-pub(crate) fn row_cuts<'s, 'a>(
-    source: &'s Source<'a>,
-) -> impl Iterator<Item = (&'s Source<'a>, Cut)> {
-    (0..source.panels()).map(move |panel| (source, Cut::Rows { first: panel * PANEL }))
 }

@@ -4,46 +4,31 @@ use std::array::from_fn;
 
 use half::bf16;
 use plimsoll_checkpoint::Matrix;
-use plimsoll_cpu_layout::{Format, PANEL};
-use plimsoll_ir::Element;
+use plimsoll_cpu_layout::{Format, Nibbles, PANEL};
+use plimsoll_ir::{Coded, Element, Scales};
 
-use crate::kernels::integer;
+use crate::kernels::{integer, nibbles};
 use crate::{Error, Precision};
 
-/// A matrix in the checkpoint.
-pub struct Source<'a>(pub Matrix<'a>);
-
-/// The part of a source that makes one panel.
+/// The 32 rows of a matrix that make one panel. Those past its last row are zero.
 #[derive(Clone, Copy)]
-pub enum Cut {
-    /// The 32 outputs are the rows from `first`; those past the last row are zero.
-    Rows { first: usize },
-    /// The 32 outputs are the columns from `first`, and the inputs the rows from `top`.
-    Columns { first: usize, top: usize },
+pub struct Cut<'a> {
+    pub matrix: &'a Matrix<'a>,
+    pub first: usize,
 }
 
-impl Source<'_> {
-    pub fn panels(&self) -> usize {
-        self.0.rows.div_ceil(PANEL)
-    }
+/// Every panel of `matrix`, in order.
+pub fn cuts<'a>(matrix: &'a Matrix) -> impl Iterator<Item = Cut<'a>> {
+    (0..matrix.rows).step_by(PANEL).map(move |first| Cut { matrix, first })
+}
 
-    /// Fills `panel`, which has `inputs` inputs. A weight that is not finite is an error.
-    pub fn pack(
-        &self,
-        cut: Cut,
-        inputs: usize,
-        format: Format,
-        precision: Precision,
-        panel: &mut [u8],
-    ) -> Result<(), Error> {
-        let matrix = &self.0;
+impl Cut<'_> {
+    /// Fills `panel`. A weight that is not finite is an error.
+    pub fn pack(self, format: Format, precision: Precision, panel: &mut [u8]) -> Result<(), Error> {
+        let matrix = self.matrix;
         let finite = match (format, precision) {
-            (Format::Fp8, _) => self.pack_fp8(cut, inputs, panel),
-            (Format::Int8, _) => {
-                quantise(&self.gather(cut, inputs, |row, out| matrix.read_f32(row, out)), panel)
-            }
             (Format::Plain, Precision::Bf16) => {
-                let values = self.gather(cut, inputs, |row, out| matrix.read_bf16(row, out));
+                let values = self.gather(|row, out| matrix.read_bf16(row, out));
                 let word = |&[even, odd]: &[u16; 2]| {
                     (u32::from(even) | u32::from(odd) << 16).to_ne_bytes()
                 };
@@ -53,9 +38,13 @@ impl Source<'_> {
                 bf16::from_bits(magnitudes.fold(0, i16::max).cast_unsigned()).is_finite()
             }
             (Format::Plain, Precision::F32) => {
-                let values = self.gather(cut, inputs, |row, out| matrix.read_f32(row, out));
+                let values = self.gather(|row, out| matrix.read_f32(row, out));
                 transpose(&values, panel, |value| value.to_ne_bytes());
                 values.iter().fold(true, |all, value| all & value.is_finite())
+            }
+            (Format::Int8 | Format::Fp8 | Format::Fp8Rows | Format::Nibbles(_), _) => {
+                let rows = self.rows().map(|row| matrix.coded(row));
+                return pack_coded(&rows.collect::<Result<Vec<_>, _>>()?, format, panel);
             }
         };
         if finite {
@@ -66,56 +55,20 @@ impl Source<'_> {
     }
 
     /// Lets the checkpoint's pages for these rows leave the resident set.
-    pub fn release(&self, rows: std::ops::Range<usize>) {
-        self.0.release(rows);
+    pub fn release(self) {
+        self.matrix.release(self.rows());
+    }
+
+    fn rows(self) -> std::ops::Range<usize> {
+        self.first..self.matrix.rows.min(self.first + PANEL)
     }
 
     /// The cut as `[32 outputs][inputs]`.
-    fn gather<T: Copy + Default>(
-        &self,
-        cut: Cut,
-        inputs: usize,
-        read: impl Fn(usize, &mut [T]),
-    ) -> Vec<T> {
-        let mut values = vec![T::default(); PANEL * inputs];
-        match cut {
-            Cut::Rows { first } => {
-                for (row, out) in (first..self.0.rows).zip(values.chunks_exact_mut(inputs)) {
-                    read(row, out);
-                }
-            }
-            Cut::Columns { first, top } => {
-                let mut row = vec![T::default(); self.0.columns];
-                for input in 0..inputs {
-                    read(top + input, &mut row);
-                    for (output, &value) in row[first..first + PANEL].iter().enumerate() {
-                        values[output * inputs + input] = value;
-                    }
-                }
-            }
-        }
+    fn gather<T: Copy + Default>(self, read: impl Fn(usize, &mut [T])) -> Vec<T> {
+        let mut values = vec![T::default(); PANEL * self.matrix.columns];
+        let outputs = values.chunks_exact_mut(self.matrix.columns);
+        self.rows().zip(outputs).for_each(|(row, out)| read(row, out));
         values
-    }
-
-    /// A block of a panel lies inside one of the checkpoint's, since 32 divides 128.
-    fn pack_fp8(&self, cut: Cut, inputs: usize, panel: &mut [u8]) -> bool {
-        let read =
-            |row: usize, out: &mut [u8]| out.copy_from_slice(self.0.codes(row).unwrap_or_default());
-        let values = self.gather(cut, inputs, read);
-        for (index, block) in panel.chunks_exact_mut(Format::Fp8.block(0)).enumerate() {
-            let (row, column) = match cut {
-                Cut::Rows { first } => (first, index * PANEL),
-                Cut::Columns { first, top } => (top + index * PANEL, first),
-            };
-            let scale = self.0.scale(row, column);
-            let (header, bytes) = block.split_at_mut(size_of::<f32>());
-            header.copy_from_slice(&scale.to_ne_bytes());
-            for (at, byte) in bytes.iter_mut().enumerate() {
-                *byte = values[at % PANEL * inputs + index * PANEL + at / PANEL];
-            }
-        }
-        // The kernels would read e4m3's NaN as 480.
-        !values.iter().any(|byte| byte & 0x7F == 0x7F)
     }
 }
 
@@ -129,34 +82,69 @@ fn transpose<T>(values: &[T], panel: &mut [u8], word: impl Fn(&T) -> [u8; 4]) {
     }
 }
 
-/// Gives each output's 32 inputs in a block one scale, their largest magnitude over 127. Returns
-/// whether all of `values`, `[32 outputs][inputs]`, are finite.
-pub fn quantise(values: &[f32], panel: &mut [u8]) -> bool {
-    /// Adding this leaves the nearest integer in an f32's lowest bits.
-    const ROUNDER: f32 = (3 << 22) as f32;
-    let inputs = values.len() / PANEL;
-    let mut finite = true;
-    for (index, block) in panel.chunks_exact_mut(Format::Int8.block(0)).enumerate() {
-        let (scales, bytes) = block.split_at_mut(2 * PANEL);
-        for (output, slot) in scales.as_chunks_mut::<2>().0.iter_mut().enumerate() {
-            let group = &values[output * inputs + index * PANEL..][..PANEL];
-            // As integers, the magnitudes of infinities and NaNs are the largest.
-            let largest =
-                f32::from_bits(group.iter().map(|value| value.abs().to_bits()).fold(0, u32::max));
-            finite &= largest.is_finite();
-            let scale = bf16::from_f32(largest / 127.0);
-            *slot = scale.to_ne_bytes();
-            let inverse = if scale.is_normal() { scale.to_f32().recip() } else { 0.0 };
-            for (input, value) in group.iter().enumerate() {
-                bytes[integer::byte_at(input, output)] =
-                    ((value * inverse).clamp(-127.0, 127.0) + ROUNDER).to_bits() as u8;
+/// Fills a panel from one to 32 quantised rows.
+pub fn pack_coded(rows: &[Coded], format: Format, panel: &mut [u8]) -> Result<(), Error> {
+    let inputs = rows[0].codes.len();
+    let put_scales = |rows: &[Coded], column, held, to: &mut [u8]| {
+        let mut bytes = Vec::new();
+        rows.iter().for_each(|row| row.put_scale(column, held, &mut bytes));
+        to[..bytes.len()].copy_from_slice(&bytes);
+    };
+    let [half, full] = [Element::Bf16, Element::F32].map(|element| Scales::of([1, 1], element));
+    panel.fill(0);
+    let (header, blocks) = panel.split_at_mut(format.header(inputs));
+    for (index, block) in blocks.chunks_exact_mut(format.block(0)).enumerate() {
+        let column = index * PANEL;
+        match format {
+            Format::Plain => return Err(Error::Plan("the form of a matrix")),
+            Format::Int8 => {
+                put_scales(rows, column, half, block);
+                put_codes(rows, column, block, integer::byte_at);
+            }
+            Format::Fp8 => {
+                let scale = |row: &Coded| row.scales[column / row.group];
+                if rows.iter().any(|row| scale(row) != scale(&rows[0])) {
+                    return Err(Error::Plan("the blocks of an fp8 matrix"));
+                }
+                put_scales(&rows[..1], column, full, block);
+                put_codes(rows, column, block, |input, output| input * PANEL + output);
+            }
+            Format::Fp8Rows => {
+                put_scales(rows, 0, full, header);
+                put_codes(rows, column, block, |input, output| input * PANEL + output);
+            }
+            Format::Nibbles(Nibbles { scales, .. }) => {
+                let group =
+                    column / scales.columns as usize * PANEL * scales.element.bytes() as usize;
+                put_scales(rows, column, scales, &mut header[group..]);
+                for (output, row) in rows.iter().enumerate() {
+                    let eights = row.codes[column..][..PANEL].as_chunks().0;
+                    for (line, codes) in eights.iter().enumerate() {
+                        block.as_chunks_mut().0[line * PANEL + output] = nibbles::word(codes);
+                    }
+                }
             }
         }
     }
-    finite
+    Ok(())
 }
 
-/// One output's weights, as the kernels see them but for the rounding of fp8 ones.
+/// Puts the 32 codes from `column` of each row at `at(input, output)`, among the last of `block`.
+fn put_codes(rows: &[Coded], column: usize, block: &mut [u8], at: impl Fn(usize, usize) -> usize) {
+    let start = block.len() - PANEL * PANEL;
+    for (output, row) in rows.iter().enumerate() {
+        for (input, &code) in row.codes[column..][..PANEL].iter().enumerate() {
+            block[start + at(input, output)] = code;
+        }
+    }
+}
+
+/// Whether [`read_output`] can read this format.
+pub fn is_readable(format: Format) -> bool {
+    matches!(format, Format::Plain | Format::Int8)
+}
+
+/// One output's weights.
 pub fn read_output(
     panel: &[u8],
     format: Format,
@@ -177,9 +165,9 @@ pub fn read_output(
             (Format::Int8, _) => from_fn(|i| {
                 f32::from(byte(integer::byte_at(i, output)).cast_signed()) * half(block, output)
             }),
-            (Format::Fp8, _) => from_fn(|i| {
-                Element::E4m3.number(&[byte(i * PANEL + output)]) as f32 * full(block, 0)
-            }),
+            (Format::Fp8 | Format::Fp8Rows | Format::Nibbles(_), _) => {
+                unreachable!("the embedding is checked at load")
+            }
         };
     }
 }

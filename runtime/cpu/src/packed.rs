@@ -118,7 +118,7 @@ impl Packed {
             again: unit.again,
         };
         let kernel = match self.format {
-            Format::Plain | Format::Fp8 => kernels.multiply,
+            Format::Plain | Format::Fp8 | Format::Fp8Rows | Format::Nibbles(_) => kernels.multiply,
             Format::Int8 => kernels.integers.multiply,
         };
         // SAFETY: the caller's contract; the kernel is the one for these panels.
@@ -139,7 +139,7 @@ impl Packed {
             let panel = self.panels.read(output / PANEL);
             if self.compact {
                 let plain = scratch.take::<u32>(PANEL * self.inputs / 2);
-                (kernels.restore)(panel.as_ptr(), plain);
+                (kernels.restore)(panel.as_ptr(), Format::Plain, plain);
                 plain.align_to().1
             } else {
                 panel

@@ -63,7 +63,7 @@ fn bandwidth(machine: &Machine, weights: &Region, filled: usize) -> f64 {
 /// the one in use or not. Those of integers count if the weights are int8.
 fn arithmetic(machine: &Machine) -> f64 {
     const ROUNDS: usize = 1 << 21;
-    let has_integers = machine.matrices.iter().any(|matrix| matrix.format == Format::Int8);
+    let has_integers = machine.matrices.first().is_some_and(|matrix| matrix.format == Format::Int8);
     let mut loops = Vec::new();
     for kernels in Kernels::available(machine.kernels.precision) {
         loops.push(kernels.bare);

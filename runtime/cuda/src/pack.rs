@@ -1,11 +1,12 @@
 //! Packs a checkpoint's matrices as `kernels/weights.cu` describes.
 
 use plimsoll_checkpoint::{self as checkpoint, Weights};
-use plimsoll_cuda_program::{Cut, Element, Matrix, TILE, Vector};
+use plimsoll_cuda_program::{Cut, Element, Matrix, STRIP, TILE, Vector};
+use plimsoll_ir::{Coded, Scales};
 
 use crate::Error;
 
-/// The kernels multiply a scale by 2^120, which must stay finite as a bf16.
+/// The kernels multiply an fp8 scale by 2^120, which must stay finite as a bf16.
 const SCALE_LIMIT: f32 = 128.0;
 
 /// A vector's runs as they lie on the device.
@@ -23,13 +24,13 @@ pub fn vector(vector: &Vector, weights: &Weights, layer: Option<usize>) -> Resul
     Ok(packed)
 }
 
-/// Appends a row of `part` to `out`, as `format`.
+/// Appends a row of `part` to `out`, at the precision.
 fn read(part: &checkpoint::Matrix, row: usize, format: Element, out: &mut Vec<u8>) {
     if format == Element::F32 {
         let mut values = vec![0.0; part.columns];
         part.read_f32(row, &mut values);
         out.extend(values.iter().flat_map(|value| value.to_le_bytes()));
-    } else if let Some(bytes) = part.codes(row).or(part.bf16_bytes(row)) {
+    } else if let Some(bytes) = part.bf16_bytes(row) {
         out.extend(bytes);
     } else {
         let mut values = vec![0; part.columns];
@@ -41,10 +42,9 @@ fn read(part: &checkpoint::Matrix, row: usize, format: Element, out: &mut Vec<u8
 /// One of a [`Matrix`]'s `count` matrices, open for packing.
 pub struct Source<'a> {
     matrix: &'a Matrix,
-    index: u64,
     parts: Vec<checkpoint::Matrix<'a>>,
-    /// The rows that are to become columns, if it is transposed.
-    untransposed: Vec<u8>,
+    /// The row of the first part that is its own first.
+    first: u64,
 }
 
 impl<'a> Source<'a> {
@@ -54,110 +54,131 @@ impl<'a> Source<'a> {
         weights: &'a Weights,
         layer: Option<usize>,
     ) -> Result<Source<'a>, Error> {
-        let expert = if matrix.cut == Cut::Stacked { index as usize } else { 0 };
-        let open = |part| weights.matrix(part, layer.unwrap_or(0), expert);
-        let parts = matrix.parts.iter().map(open).collect::<Result<Vec<_>, _>>()?;
-        for part in parts.iter().filter(|_| matrix.format == Element::E4m3) {
-            let columns = || (0..part.columns).step_by(128);
-            let fits = |row| columns().all(|column| part.scale(row, column).abs() < SCALE_LIMIT);
-            if !(0..part.rows).step_by(TILE as usize).all(fits) {
-                let problem = "has a scale that is not a number below 128";
-                return Err(Error::Fp8 { name: part.name.clone(), problem });
-            }
-        }
-        let mut untransposed = Vec::new();
-        if let Cut::Transposed { period } = matrix.cut {
-            for row in index * period..index * period + matrix.columns {
-                read(&parts[0], row as usize, matrix.format, &mut untransposed);
-            }
-        }
-        Ok(Source { matrix, index, parts, untransposed })
-    }
-
-    /// The part, and the row and column in it, of an element.
-    fn locate(&self, mut row: u64, column: u64) -> (usize, usize, usize) {
-        let (part, row, column) = match self.matrix.cut {
-            Cut::Rows { first, period } => (0, self.index * period + first + row, column),
-            Cut::Transposed { period } => (0, self.index * period + column, row),
+        let open = |part, expert: u64| weights.matrix(part, layer.unwrap_or(0), expert as usize);
+        let (parts, first) = match matrix.cut {
             Cut::Stacked => {
-                let mut part = 0;
-                while row >= self.matrix.parts[part].rows {
-                    row -= self.matrix.parts[part].rows;
-                    part += 1;
-                }
-                (part, row, column)
+                (matrix.parts.iter().map(|part| open(part, index)).collect::<Result<_, _>>()?, 0)
+            }
+            Cut::Rows { first, period } => {
+                (vec![open(&matrix.parts[0], 0)?], index * period + first)
+            }
+            Cut::Transposed { period } => {
+                let top = (index * period) as usize;
+                (vec![open(&matrix.parts[0], 0)?.turned(top..top + matrix.columns as usize)?], 0)
             }
         };
-        (part, row as usize, column as usize)
+        Ok(Source { matrix, parts, first })
     }
 
-    /// Replaces `out` with the 16 rows from `first`, row-major.
-    fn read_tile(&self, first: u64, out: &mut Vec<u8>) -> Result<(), Error> {
-        let Matrix { rows, columns, format, cut, .. } = *self.matrix;
-        let size = format.bytes() as usize;
+    /// The part that has each row of packed tile `tile`, and the row's number there. Rows past the
+    /// matrix's end are left out.
+    fn rows(&self, tile: u64) -> impl Iterator<Item = (&checkpoint::Matrix<'a>, usize)> {
+        let top = self.matrix.order.first_row(tile);
+        (top..self.matrix.rows.min(top + TILE)).map(|row| {
+            let (mut row, mut part) = ((self.first + row) as usize, 0);
+            while row >= self.parts[part].rows {
+                row -= self.parts[part].rows;
+                part += 1;
+            }
+            (&self.parts[part], row)
+        })
+    }
+
+    /// Replaces `out` with a tile's rows, in which a nibble has a byte. Returns them if they are
+    /// quantised.
+    fn read_tile(&self, tile: u64, out: &mut Vec<u8>) -> Result<Vec<Coded>, Error> {
+        let (encoding, mut all) = (self.matrix.encoding, Vec::new());
         out.clear();
-        for row in first..rows.min(first + TILE) {
-            let (start, (part, stored_row, _)) = (out.len(), self.locate(row, 0));
-            let part = &self.parts[part];
-            if let Cut::Transposed { .. } = cut {
-                let lines = self.untransposed.chunks_exact(rows as usize * size);
-                lines.for_each(|line| out.extend(&line[row as usize * size..][..size]));
-            } else {
-                read(part, stored_row, format, out);
+        for (part, row) in self.rows(tile) {
+            if encoding.scales.is_none() {
+                let start = out.len();
+                read(part, row, encoding.element, out);
+                // It need not show later: the indexer drops a NaN.
+                if !all_finite(encoding.element == Element::F32, &out[start..]) {
+                    return Err(checkpoint::Error::NotFinite(part.name.clone()).into());
+                }
+                continue;
             }
-            // It need not show later: the indexer drops a NaN, and kernels read e4m3's as 480.
-            if !all_finite(format, &out[start..]) {
-                return Err(plimsoll_checkpoint::Error::NotFinite(part.name.clone()).into());
+            let coded = part.coded(row)?;
+            let refuse = |problem| Err(Error::Fp8 { name: part.name.clone(), problem });
+            if encoding.is_rounded() && coded.scales.iter().any(|scale| scale.abs() >= SCALE_LIMIT)
+            {
+                return refuse("has a scale that is not a number below 128");
             }
+            let differs = |first: &Coded| first.scales != coded.scales;
+            if encoding.row_scales().is_none() && all.first().is_some_and(differs) {
+                return refuse("has blocks that the spec's parts of it cut across");
+            }
+            out.extend(&coded.codes);
+            all.push(coded);
         }
-        out.resize((TILE * columns) as usize * size, 0);
-        Ok(())
+        out.resize((TILE * self.matrix.columns * encoding.element.bytes()) as usize, 0);
+        Ok(all)
     }
 
-    /// Fills `out` with the values of whole strips, from `first`.
-    pub fn pack(&self, first: u64, out: &mut [u8]) -> Result<(), Error> {
-        let mut rows = Vec::new();
-        for (strip, out) in (first..).zip(out.chunks_exact_mut(self.matrix.strip_bytes() as usize))
-        {
-            for tile in 0..2 {
-                self.read_tile(self.matrix.order.first_row(2 * strip + tile as u64), &mut rows)?;
-                match self.matrix.format {
-                    Element::E4m3 | Element::I8 => pack_tile::<1, 1>(&rows, tile, out),
+    /// Fills `out` with the values of whole strips, from `first`, and appends their scales.
+    pub fn pack(&self, first: u64, out: &mut [u8], scales: &mut Vec<u8>) -> Result<(), Error> {
+        let (mut rows, strip_bytes) = (Vec::new(), self.matrix.strip_bytes() as usize);
+        for (strip, out) in (first..).zip(out.chunks_exact_mut(strip_bytes)) {
+            let mut tiles = [Vec::new(), Vec::new()];
+            for (tile, coded) in tiles.iter_mut().enumerate() {
+                *coded = self.read_tile(2 * strip + tile as u64, &mut rows)?;
+                match self.matrix.encoding.element {
+                    Element::I4 | Element::E2m1 => pack_nibbles(&rows, tile, out),
+                    Element::E4m3 | Element::I8 | Element::E8m0 => {
+                        pack_tile::<1, 1>(&rows, tile, out)
+                    }
                     Element::Bf16 => pack_tile::<2, 4>(&rows, tile, out),
                     Element::F32 | Element::U32 => pack_tile::<4, 8>(&rows, tile, out),
                 }
             }
+            if let Some(held) = self.matrix.scales() {
+                put_scales(&tiles, self.matrix.columns, held, scales);
+            }
         }
         Ok(())
     }
+}
 
-    /// Every strip's scales; none unless the matrix is fp8.
-    pub fn scales(&self) -> Vec<f32> {
-        let matrix = self.matrix;
-        let scale = |tile: u64, column: u64| {
-            let row = matrix.order.first_row(tile).min(matrix.rows - 1);
-            let (part, row, column) = self.locate(row, column);
-            (matrix.format == Element::E4m3).then(|| self.parts[part].scale(row, column))
-        };
-        let columns = || (0..matrix.columns).step_by(matrix.scale_columns() as usize);
-        let of_strip = |strip: u64| {
-            columns().flat_map(move |column| [0, 1].map(|tile| scale(2 * strip + tile, column)))
-        };
-        (0..matrix.strips()).flat_map(of_strip).map_while(|scale| scale).collect()
+/// Appends a strip's scales. Those of rows that the matrix lacks are zero.
+fn put_scales(tiles: &[Vec<Coded>; 2], columns: u64, held: Scales, out: &mut Vec<u8>) {
+    for column in (0..columns as usize).step_by(held.columns as usize) {
+        for slot in 0..(STRIP / held.rows) as usize {
+            let (tile, row) =
+                if held.rows == 1 { (slot / 2 % 2, slot / 4 * 2 + slot % 2) } else { (slot, 0) };
+            match tiles[tile].get(row) {
+                Some(row) => row.put_scale(column, held, out),
+                None => out.resize(out.len() + held.element.bytes() as usize, 0),
+            }
+        }
     }
 }
 
-/// Whether no number in `row`, which is whole 8-byte words, is NaN or infinite.
-fn all_finite(format: Element, row: &[u8]) -> bool {
+/// Whether no f32 or bf16 in `row`, which is whole 8-byte words, is NaN or infinite.
+fn all_finite(is_f32: bool, row: &[u8]) -> bool {
     // Such a number has all of `bits` set, so adding the lowest of them carries into its sign.
-    let (bits, signs): (u64, u64) = match format {
-        Element::E4m3 => (0x7f7f_7f7f_7f7f_7f7f, 0x8080_8080_8080_8080),
-        Element::Bf16 => (0x7f80_7f80_7f80_7f80, 0x8000_8000_8000_8000),
-        Element::F32 => (0x7f80_0000_7f80_0000, 0x8000_0000_8000_0000),
-        Element::I8 | Element::U32 => return true,
+    let (bits, signs): (u64, u64) = match is_f32 {
+        false => (0x7f80_7f80_7f80_7f80, 0x8000_8000_8000_8000),
+        true => (0x7f80_0000_7f80_0000, 0x8000_0000_8000_0000),
     };
     let carried = |word: &[u8; 8]| (u64::from_le_bytes(*word) & bits) + (signs - bits);
     row.as_chunks().0.iter().fold(0, |all, word| all | carried(word)) & signs == 0
+}
+
+/// Writes 16 row-major rows of codes into their places in a strip. A word is a fragment: each of
+/// its four pairs has one nibble in either half.
+fn pack_nibbles(rows: &[u8], tile: usize, strip: &mut [u8]) {
+    let (fours, _) = rows.as_chunks::<4>();
+    let row_fours = fours.len() / TILE as usize;
+    for (at, vector) in strip.as_chunks_mut::<16>().0.iter_mut().enumerate() {
+        let (chunk, g, t) = (at / 32, at % 32 / 4, at % 4);
+        for step in 0..2 {
+            let four = 2 * g * row_fours + 8 * chunk + 2 * t + step;
+            let (even, odd) = (fours[four], fours[four + row_fours]);
+            let bytes = [0, 2, 1, 3].map(|column| even[column] | odd[column] << 4);
+            vector.as_chunks_mut().0[2 * tile + step] = bytes;
+        }
+    }
 }
 
 /// Writes 16 row-major rows of `SIZE`-byte numbers into their places in a strip. Each 16-byte
@@ -180,110 +201,4 @@ fn pack_tile<const SIZE: usize, const UNIT: usize>(rows: &[u8], tile: usize, str
 }
 
 #[cfg(test)]
-mod tests {
-    use half::bf16;
-    use plimsoll_cuda_program::{Address, Order, STRIP};
-    use plimsoll_ir::{self as ir, Encoding};
-
-    use super::*;
-
-    fn number(format: Element, bytes: &[u8]) -> f32 {
-        format.number(bytes) as f32
-    }
-
-    /// Row `row` of a packed strip, given the strip's values and its scales.
-    fn unpack_row(matrix: &Matrix, values: &[u8], scales: &[u8], row: u64) -> Vec<f32> {
-        let size = matrix.format.bytes();
-        let run = if matrix.format == Element::E4m3 { 1 } else { 2 };
-        let element = |column: u64| {
-            let (tile, lane) = (row / TILE, row % TILE / 2 * 4 + column % STRIP / 8);
-            let within = ((column % 8 / run * 2 + row % 2) * run + column % run) * size;
-            let vector = (column / STRIP * 2 + tile) * size + within / 16;
-            let value =
-                number(matrix.format, &values[(512 * vector + 16 * lane + within % 16) as usize..]);
-            if matrix.format != Element::E4m3 {
-                return value;
-            }
-            value
-                * number(
-                    Element::F32,
-                    &scales[(column / matrix.scale_columns() * 8 + tile * 4) as usize..],
-                )
-        };
-        (0..matrix.columns).map(element).collect()
-    }
-
-    fn stored(weights: &Weights, part: &ir::Matrix, row: u64) -> Vec<f32> {
-        let numbers = weights.matrix(part, 3, 1).unwrap().numbers(row as usize);
-        numbers.into_iter().map(|number| number as f32).collect()
-    }
-
-    #[test]
-    fn every_element_is_found_where_the_layout_says() {
-        let weights = Weights::random(7);
-        let tensor =
-            |name: &str, rows, columns| ir::Matrix::whole(name, [rows, columns], Encoding::FP8);
-        let two = |a, b| vec![tensor("{layer}.{expert}.a", a, 160), tensor("b", b, 160)];
-        let per_head = vec![tensor("kv", 2 * 160, 288)];
-        let cases = [
-            (two(160, 17), Cut::Stacked, Order::Plain, 177, 160),
-            (two(160, 160), Cut::Stacked, Order::Halves(320), 320, 160),
-            (two(192, 96), Cut::Stacked, Order::Halves(96), 288, 160),
-            (per_head.clone(), Cut::Rows { first: 96, period: 160 }, Order::Plain, 64, 288),
-            (per_head, Cut::Transposed { period: 160 }, Order::Plain, 288, 128),
-        ];
-        for (parts, cut, order, rows, columns) in cases {
-            for format in [Element::Bf16, Element::F32, Element::E4m3] {
-                let (address, mut parts) = (Address::Own(0), parts.clone());
-                if format != Element::E4m3 {
-                    parts.iter_mut().for_each(|part| part.encoding = Encoding::plain(format));
-                }
-                let matrix = Matrix { address, count: 2, rows, columns, format, parts, cut, order };
-                let source = Source::open(&matrix, 1, &weights, Some(3)).unwrap();
-                let mut values = vec![0xff; (matrix.strips() * matrix.strip_bytes()) as usize];
-                source.pack(0, &mut values).unwrap();
-                let scales: Vec<u8> =
-                    source.scales().iter().flat_map(|s| s.to_le_bytes()).collect();
-                let all = |part: &ir::Matrix| -> Vec<_> {
-                    (0..part.rows).map(|row| stored(&weights, part, row)).collect()
-                };
-                let stacked: Vec<Vec<f32>> = matrix.parts.iter().flat_map(all).collect();
-                for row in 0..rows as usize {
-                    let wanted = match cut {
-                        Cut::Stacked => stacked[row].clone(),
-                        Cut::Rows { .. } => stacked[160 + 96 + row].clone(),
-                        Cut::Transposed { .. } => {
-                            stacked[160..288].iter().map(|r| r[row]).collect()
-                        }
-                    };
-                    let place = order.place(row as u64);
-                    let values = &values[(place / STRIP * matrix.strip_bytes()) as usize..];
-                    let scales = &scales[(place / STRIP * matrix.strip_scale_bytes()) as usize..];
-                    let found = unpack_row(&matrix, values, scales, place % STRIP);
-                    assert_eq!(found, wanted, "row {row} of {cut:?}, {order:?}, {format:?}");
-                }
-            }
-        }
-    }
-
-    #[test]
-    fn a_number_that_is_not_finite_is_noticed_at_any_place_in_a_row() {
-        let holds = |format, number: &[u8], finite| {
-            (0..16).step_by(number.len()).all(|at| {
-                let mut row = [0; 16];
-                row[at..][..number.len()].copy_from_slice(number);
-                all_finite(format, &row) == finite
-            })
-        };
-        for byte in 0..=u8::MAX {
-            assert!(holds(Element::E4m3, &[byte], byte & 0x7f != 0x7f), "{byte:#x}");
-        }
-        for value in (0..=u16::MAX).map(bf16::from_bits) {
-            assert!(holds(Element::Bf16, &value.to_le_bytes(), value.is_finite()), "{value}");
-            assert!(
-                holds(Element::F32, &value.to_f32().to_le_bytes(), value.is_finite()),
-                "{value}"
-            );
-        }
-    }
-}
+mod tests;

@@ -88,14 +88,14 @@ impl Job<'_> {
         let start = placement.offset(matrix.address) + index * matrix.bytes_each();
         let (strips, strip_bytes) = (matrix.strips(), matrix.strip_bytes());
         let at_once = staging.len() as u64 / strip_bytes;
+        let mut scales = Vec::new();
         for first in (0..strips).step_by(at_once as usize) {
             let piece = &mut staging[..(at_once.min(strips - first) * strip_bytes) as usize];
-            source.pack(first, piece)?;
+            source.pack(first, piece, &mut scales)?;
             device.weights.write(start + first * strip_bytes, piece)?;
         }
-        let scales = source.scales();
         if !scales.is_empty() {
-            device.weights.write(start + strips * strip_bytes, &little_endian(&scales))?;
+            device.weights.write(start + strips * strip_bytes, &scales)?;
         }
         Ok(())
     }

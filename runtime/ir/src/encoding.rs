@@ -49,17 +49,29 @@ pub enum Element {
     Bf16,
     E4m3,
     I8,
+    /// A nibble less 8.
+    I4,
+    /// A nibble: a sign, and then an index into 0, 0.5, 1, 1.5, 2, 3, 4, 6.
+    E2m1,
+    /// An f32's exponent, and so a power of two. The least, 2^-127, is read as zero.
+    E8m0,
     /// The number of an expert or of a position.
     U32,
 }
 
 impl Element {
-    pub const fn bytes(self) -> u64 {
+    pub const fn bits(self) -> u64 {
         match self {
-            Element::E4m3 | Element::I8 => 1,
-            Element::Bf16 => 2,
-            Element::F32 | Element::U32 => 4,
+            Element::I4 | Element::E2m1 => 4,
+            Element::E4m3 | Element::I8 | Element::E8m0 => 8,
+            Element::Bf16 => 16,
+            Element::F32 | Element::U32 => 32,
         }
+    }
+
+    /// The size of one by itself, where a nibble has a byte of its own.
+    pub const fn bytes(self) -> u64 {
+        self.bits().div_ceil(8)
     }
 
     /// The number that starts `bytes`, which are little-endian.
@@ -71,6 +83,13 @@ impl Element {
             Element::Bf16 => f32::from_le_bytes([0, 0, bytes[0], bytes[1]]).into(),
             Element::I8 => bytes[0].cast_signed().into(),
             Element::U32 => u32::from_le_bytes(word()).into(),
+            Element::I4 => f64::from(bytes[0] & 15) - 8.0,
+            Element::E2m1 => {
+                let magnitude = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(bytes[0] & 7)];
+                if bytes[0] & 8 == 0 { magnitude } else { -magnitude }
+            }
+            Element::E8m0 => f32::from_bits(u32::from(bytes[0]) << 23).into(),
+            Element::E4m3 if bytes[0] & 0x7f == 0x7f => f64::NAN,
             Element::E4m3 => {
                 let (exponent, fraction) = (bytes[0] >> 3 & 15, u32::from(bytes[0] & 7));
                 let steps = if exponent == 0 { fraction } else { (8 + fraction) << (exponent - 1) };
@@ -98,22 +117,28 @@ impl Element {
     /// Ties go to the even neighbour. Whatever is computed is an f32 before it is anything narrower.
     #[inline]
     fn nearest(self, number: f64) -> [u8; 4] {
+        let search = |magnitudes: u8| {
+            let distance = |byte: u8| (self.number(&[byte]) - number.abs()).abs().to_bits();
+            let nearest = (0..magnitudes).min_by_key(|&byte| (distance(byte), byte % 2));
+            u32::from(nearest.unwrap_or(0))
+        };
+        let sign = u32::from(number.is_sign_negative());
         let bits = match self {
             Element::F32 => (number as f32).to_bits(),
             Element::Bf16 => bf16::from_f32(number as f32).to_bits().into(),
             Element::I8 => (number.clamp(-127.0, 127.0).round_ties_even() as i32).cast_unsigned(),
             Element::U32 => number as u32,
-            Element::E4m3 => {
-                let distance = |byte: u8| (self.number(&[byte]) - number.abs()).abs().to_bits();
-                let nearest = (0..0x7f).min_by_key(|&byte| (distance(byte), byte % 2));
-                u32::from(nearest.unwrap_or(0)) | u32::from(number.is_sign_negative()) << 7
-            }
+            Element::I4 => (number.clamp(-8.0, 7.0).round_ties_even() + 8.0) as u32,
+            Element::E4m3 => search(0x7f) | sign << 7,
+            Element::E2m1 => search(8) | sign << 3,
+            Element::E8m0 => ((number as f32).abs().to_bits() + (1 << 22)) >> 23,
         };
         bits.to_le_bytes()
     }
 }
 
-/// How a matrix or a store is held. A number is its element times its group's scale.
+/// How a matrix or a store is held. A number is its element, less any zero point, times its
+/// group's scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Encoding {
     pub element: Element,
@@ -126,25 +151,56 @@ pub struct Scales {
     pub rows: u64,
     pub columns: u64,
     pub element: Element,
+    /// Each group also has a zero point: an element, in the lowest four bits of its f32 scale.
+    pub zeros: bool,
+    /// What the matrix multiplies is quantised in the same groups, with f32 scales, so that the
+    /// products are exact integers.
+    pub inputs: bool,
+}
+
+impl Scales {
+    /// The side of a group that spans any matrix.
+    pub const WHOLE: u64 = 1 << 31;
+
+    pub const fn of([rows, columns]: [u64; 2], element: Element) -> Scales {
+        Scales { rows, columns, element, zeros: false, inputs: false }
+    }
 }
 
 impl Encoding {
-    /// As checkpoints hold it. Each weight is scaled and rounded to the precision as it is used.
-    pub const FP8: Encoding = Encoding {
-        element: Element::E4m3,
-        scales: Some(Scales { rows: 128, columns: 128, element: Element::F32 }),
-    };
+    /// Made at load: a group's scale is its largest magnitude over 127.
+    pub const W8: Encoding = Encoding::scaled(Element::I8, Scales::of([1, 32], Element::Bf16));
 
-    /// Made at load: a group's scale is its largest magnitude over 127. What such a matrix
-    /// multiplies is quantised in the same groups, with f32 scales, and the products are exact.
-    pub const INT8: Encoding = Encoding {
-        element: Element::I8,
-        scales: Some(Scales { rows: 1, columns: 32, element: Element::Bf16 }),
-    };
+    /// The same weights, with quantised inputs.
+    pub const INT8: Encoding = Encoding::scaled(
+        Element::I8,
+        Scales { inputs: true, ..Scales::of([1, 32], Element::Bf16) },
+    );
+
+    /// Made at load: a group's scale is the best of several, and may be negative.
+    pub const INT4: Encoding = Encoding::scaled(Element::I4, Scales::of([1, 32], Element::Bf16));
 
     /// Each number on its own.
     pub const fn plain(element: Element) -> Encoding {
         Encoding { element, scales: None }
+    }
+
+    pub const fn scaled(element: Element, scales: Scales) -> Encoding {
+        Encoding { element, scales: Some(scales) }
+    }
+
+    /// Whether a weight is rounded to the precision as it is used. Otherwise its element is exact
+    /// at any precision, and scales apply in f32.
+    pub const fn is_rounded(self) -> bool {
+        match self.element {
+            Element::F32 | Element::Bf16 | Element::E4m3 | Element::E8m0 | Element::U32 => true,
+            Element::I8 | Element::I4 | Element::E2m1 => false,
+        }
+    }
+
+    /// The scales, if each output has its own.
+    pub fn row_scales(self) -> Option<Scales> {
+        self.scales.filter(|scales| scales.rows == 1)
     }
 
     /// The size of a matrix, before any padding of a backend's.
@@ -155,20 +211,52 @@ impl Encoding {
             }
             None => 0,
         };
-        rows * columns * self.element.bytes() + scales
+        rows * columns * self.element.bits() / 8 + scales
+    }
+}
+
+/// How a checkpoint holds a quantised matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stored {
+    pub packing: Packing,
+    pub encoding: Encoding,
+}
+
+/// The tensors that stand for the matrix `NAME`, which is usually `MODULE.weight`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Packing {
+    /// `NAME`, a byte a weight, and `NAME_scale_inv` or `NAME_scale`. Either multiplies.
+    Bytes,
+    /// `NAME_packed`, `[output, input / 8]` words with the lowest nibble first, and `NAME_scale`.
+    Words,
+    /// `MODULE.qweight`, `[input, output / 8]` words whose nibbles are the outputs 0, 2, 4, 6, 1, 3,
+    /// 5 and 7; `MODULE.qzeros`, packed alike; and `MODULE.scales`, `[group, output]`.
+    Awq,
+    /// `NAME_blocks`, `[output, input / 32, 16]` with the lower nibble first, and `NAME_scales`.
+    Blocks,
+}
+
+impl Stored {
+    pub const BLOCK_FP8: Stored = Stored::fp8([128, 128]);
+
+    pub const MXFP4: Stored = Stored {
+        packing: Packing::Blocks,
+        encoding: Encoding::scaled(Element::E2m1, Scales::of([1, 32], Element::E8m0)),
+    };
+
+    pub const fn fp8(group: [u64; 2]) -> Stored {
+        let encoding = Encoding::scaled(Element::E4m3, Scales::of(group, Element::F32));
+        Stored { packing: Packing::Bytes, encoding }
     }
 
-    /// Row `row` of a matrix, from that row's bytes and all the matrix's scales.
-    pub fn decode(self, row: u64, bytes: &[u8], scales: &[f32]) -> Vec<f64> {
-        let mut numbers = self.element.decode(bytes);
-        if let Some(group) = self.scales {
-            let runs = numbers.chunks_mut(group.columns as usize);
-            let first = (row / group.rows) as usize * runs.len();
-            for (run, &scale) in runs.zip(&scales[first..]) {
-                run.iter_mut().for_each(|number| *number *= f64::from(scale));
-            }
-        }
-        numbers
+    pub const fn int4(group: u64, scale: Element) -> Stored {
+        let encoding = Encoding::scaled(Element::I4, Scales::of([1, group], scale));
+        Stored { packing: Packing::Words, encoding }
+    }
+
+    pub const fn awq(group: u64) -> Stored {
+        let scales = Scales { zeros: true, ..Scales::of([1, group], Element::F32) };
+        Stored { packing: Packing::Awq, encoding: Encoding::scaled(Element::I4, scales) }
     }
 }
 
@@ -191,6 +279,9 @@ mod tests {
             (Element::Bf16, [1.0 + 1.0 / 256.0, 1.0 + 3.0 / 256.0], [1.0, 1.0 + 4.0 / 256.0]),
             (Element::E4m3, [-1.0625, 1e3], [-1.0, 448.0]),
             (Element::I8, [-2.5, -128.0], [-2.0, -127.0]),
+            (Element::I4, [-2.5, 9.0], [-2.0, 7.0]),
+            (Element::E2m1, [-2.5, 0.7], [-2.0, 0.5]),
+            (Element::E8m0, [0.3, 7.0], [0.25, 8.0]),
         ];
         for (element, numbers, wanted) in cases {
             assert_eq!(element.decode(&element.encode(&numbers)), wanted, "{element:?}");
@@ -199,8 +290,7 @@ mod tests {
 
     #[test]
     fn a_partial_group_has_a_scale_of_its_own() {
-        assert_eq!(Encoding::FP8.bytes(129, 160), 129 * 160 + 4 * 4);
-        let row = Encoding::FP8.decode(128, &[0x38; 160], &[1.0, 2.0, 3.0, 4.0]);
-        assert_eq!([row[127], row[128]], [3.0, 4.0]);
+        assert_eq!(Stored::BLOCK_FP8.encoding.bytes(129, 160), 129 * 160 + 4 * 4);
+        assert_eq!(Stored::awq(128).encoding.bytes(3, 160), 3 * (80 + 2 * 4));
     }
 }

@@ -5,6 +5,7 @@
 #![warn(clippy::wildcard_enum_match_arm)]
 
 mod activation;
+mod coded;
 mod encoding;
 mod layout;
 mod op;
@@ -16,7 +17,8 @@ mod work;
 use std::ops::Range;
 
 pub use activation::Activation;
-pub use encoding::{Element, Encoding, Precision, Scales};
+pub use coded::Coded;
+pub use encoding::{Element, Encoding, Packing, Precision, Scales, Stored};
 pub use layout::{ALIGNMENT, Layout};
 pub use op::*;
 pub use operands::*;

@@ -6,6 +6,7 @@ use crate::*;
 
 /// One step of a layer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant)] // A graph has a few dozen.
 pub enum Op {
     Linear(Linear),
     Map(Map),

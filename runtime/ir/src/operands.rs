@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Element, Encoding, Keep};
+use crate::{Element, Encoding, Keep, Stored};
 
 /// An index into `Graph::values`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -57,8 +57,10 @@ pub struct Matrix {
     pub name: String,
     pub rows: u64,
     pub columns: u64,
-    /// One without scales is made from whichever of bf16, f16 and f32 the checkpoint has.
+    /// How it is held in memory: as it is stored, at the precision, or quantised from floats.
     pub encoding: Encoding,
+    /// `None` for whichever of bf16, f16 and f32 the checkpoint has.
+    pub stored: Option<Stored>,
     /// `None` for the whole tensor, stored `[output, input]`.
     pub part: Option<Part>,
 }
@@ -66,7 +68,12 @@ pub struct Matrix {
 impl Matrix {
     /// All of a tensor.
     pub fn whole(name: impl Into<String>, [rows, columns]: [u64; 2], encoding: Encoding) -> Matrix {
-        Matrix { name: name.into(), rows, columns, encoding, part: None }
+        Matrix { name: name.into(), rows, columns, encoding, stored: None, part: None }
+    }
+
+    /// Held as a checkpoint has it quantised.
+    pub fn stored_as(self, stored: Stored) -> Matrix {
+        Matrix { encoding: stored.encoding, stored: Some(stored), ..self }
     }
 }
 
@@ -99,6 +106,20 @@ impl Part {
 /// A tensor's name in the checkpoint: `{layer}` and `{expert}` stand for numbers.
 pub fn tensor_name(template: &str, layer: usize, expert: usize) -> String {
     template.replace("{layer}", &layer.to_string()).replace("{expert}", &expert.to_string())
+}
+
+/// Whether `glob`, in which `*` stands for any text, matches `name`.
+///
+/// The earliest place for each part leaves most room for the rest, so nothing is tried twice.
+pub fn matches(glob: &str, name: &str) -> bool {
+    let Some((head, tail)) = glob.split_once('*') else { return glob == name };
+    let (middle, end) = tail.rsplit_once('*').unwrap_or(("", tail));
+    let inner = name.strip_prefix(head).and_then(|rest| rest.strip_suffix(end));
+    inner
+        .and_then(|inner| {
+            middle.split('*').try_fold(inner, |rest, part| Some(rest.split_once(part)?.1))
+        })
+        .is_some()
 }
 
 /// Numbers that are held as f32, such as a gain or a bias. The tensor is read flat, whatever its

@@ -21,7 +21,7 @@ pub struct Work {
 impl Graph {
     pub fn work(&self) -> Work {
         let numbers = |matrix: &Matrix| matrix.rows * matrix.columns;
-        let bytes = |matrix: &Matrix| numbers(matrix) * matrix.encoding.element.bytes();
+        let bytes = |matrix: &Matrix| numbers(matrix) * matrix.encoding.element.bits() / 8;
         let (weight_bytes, head_flops) = (bytes(&self.head), 2 * numbers(&self.head));
         let mut work = Work { weight_bytes, head_flops, ..Work::default() };
         for block in self.layers.iter().map(|&block| &self.blocks[block]) {
@@ -30,7 +30,12 @@ impl Graph {
                 let Uses { matrices, experts, mut stores_read, .. } = op.uses();
                 let active = experts.map_or(1, |experts| experts.active);
                 // Ops that share a matrix each read a part of it.
-                for matrix in matrices.iter().filter(|matrix| !counted.contains(*matrix)) {
+                let is_counted = |matrix: &Matrix| {
+                    counted
+                        .iter()
+                        .any(|it: &&Matrix| it.name == matrix.name && it.part == matrix.part)
+                };
+                for matrix in matrices.iter().filter(|matrix| !is_counted(matrix)) {
                     work.weight_bytes += active * bytes(matrix);
                     work.layer_flops += active * numbers(matrix) * 2;
                 }

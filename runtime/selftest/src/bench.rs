@@ -85,7 +85,7 @@ impl<'a> Bench<'a> {
                 (row, rest) = rest.split_at(store.row_bytes() as usize);
                 stores.insert(
                     (sequence, StoreId(index), position),
-                    store.encoding.decode(0, row, &[]),
+                    store.encoding.element.decode(row),
                 );
             }
         }

@@ -7,9 +7,10 @@ use std::time::Duration;
 use std::{env, panic, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use plimsoll_checkpoint::{Hub, Weights, matches};
+use plimsoll_checkpoint::{Hub, QUANTISATION, Weights, matches};
+use plimsoll_dsl::config::{self, Files};
+use plimsoll_dsl::model;
 use plimsoll_dsl::tensors::Tensor;
-use plimsoll_dsl::{config, model};
 use plimsoll_engine::backend::{Backend, Check, Depth};
 use plimsoll_engine::{Engine, Settings, TenantLimits};
 use plimsoll_text::Text;
@@ -127,7 +128,14 @@ impl Deployment {
         let path = dir.join("config.json");
         let bytes = fs::read(&path).with_context(|| path.display().to_string())?;
         let spec = self.spec()?;
-        config::check(&bytes, &spec)?;
+        let path = dir.join(QUANTISATION);
+        let beside =
+            path.exists().then(|| fs::read(&path).with_context(|| path.display().to_string()));
+        let beside = beside.transpose()?;
+        config::check(
+            Files { config: &bytes, quantisation: beside.as_deref(), tensors: None },
+            &spec,
+        )?;
         let [embedding, head] =
             [Tensor::Embedding, Tensor::Head].map(|it| format!("{}.weight", spec.tensors.stem(it)));
         if spec.tied_head && !spec.unread.iter().any(|glob| matches(glob, &head)) {

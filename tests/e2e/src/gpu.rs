@@ -3,6 +3,7 @@
 fn main() -> std::process::ExitCode {
     let first = plimsoll_fixtures::deployments!("../fixtures/specs/gpu.plim":
         "llama" "llama_f32" "llama_tight" "llama_split"
+        "llama_awq" "llama_awq_f32" "llama_int4" "llama_int4_f32" "llama_fp8" "llama_fp8_f32"
         "mistral" "mistral_f32"
         "ministral" "ministral_f32" "ministral_tight" "ministral_split"
         "qwen2" "qwen2_f32"

@@ -50,6 +50,18 @@ impl Hub {
         Ok(Resolved { commit: snapshot.commit, config })
     }
 
+    /// The `hf_quant_config.json` of a commit, if it has one.
+    pub fn quantisation(&self, id: &str, commit: &str) -> Result<Option<Vec<u8>>> {
+        let snapshot = self.pin(id, commit)?;
+        // As at start-up, a cache that has the weights still serves when the hub will not say.
+        let seems_whole = shard_names(&snapshot.repo.snapshot(&snapshot.commit)).is_ok();
+        if seems_whole && snapshot.look_up(crate::QUANTISATION, Tries::One).is_err() {
+            return Ok(None);
+        }
+        let path = snapshot.file(crate::QUANTISATION)?;
+        path.map(|path| fs::read(&path).map_err(Error::io(&path))).transpose()
+    }
+
     /// The folder of a checkpoint, after downloading whatever the cache lacks. A commit that has
     /// been downloaded once needs no network.
     pub fn snapshot(&self, id: &str, revision: &str) -> Result<PathBuf> {

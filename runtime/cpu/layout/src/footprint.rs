@@ -38,8 +38,9 @@ impl Footprint {
             graph.layers.iter().map(|&block| blocks[block]).sum::<usize>()
         };
         let (vocab, hidden) = (graph.head.rows as usize, graph.head.columns as usize);
-        let tables = if graph.head == graph.embedding { 1 } else { 2 };
-        let ends = tables * Format::of(&graph.head).matrix(hidden, vocab, sizes.element);
+        let table = |matrix| Format::of(matrix).matrix(hidden, vocab, sizes.element);
+        let own_head = if graph.head == graph.embedding { 0 } else { table(&graph.head) };
+        let ends = table(&graph.embedding) + own_head;
         let layers = over_layers(&|block| block.ops.iter().map(|op| sizes.weights(op)).sum());
         let group = |keep| over_layers(&|block| sizes.page_bytes(block, keep));
 

@@ -9,7 +9,7 @@ mod need;
 pub use footprint::Footprint;
 use footprint::Sizes;
 pub use need::Need;
-use plimsoll_ir::{Block, Element, Keep, Matrix, Op, StoreId};
+use plimsoll_ir::{Block, Element, Encoding, Keep, Matrix, Op, Scales, StoreId};
 
 /// Buffers start on a cache line.
 pub const LINE: usize = 64;
@@ -39,17 +39,34 @@ pub enum Format {
     Plain,
     /// Blocks of 32 × 32 integers, after a bf16 scale for each output.
     Int8,
-    /// Blocks of 32 × 32 e4m3 values, after one f32 scale.
+    /// Blocks of 32 × 32 e4m3 values, each after one f32 scale.
     Fp8,
+    /// An f32 scale for each output, and then such blocks with none.
+    Fp8Rows,
+    /// A scale for each group and output, and then blocks of 32 × 32 nibbles.
+    Nibbles(Nibbles),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Nibbles {
+    /// They are e2m1 values, and not integers.
+    pub is_float: bool,
+    pub scales: Scales,
 }
 
 impl Format {
     /// The panels that hold a matrix of the graph.
     pub fn of(matrix: &Matrix) -> Format {
-        match matrix.encoding.element {
-            Element::F32 | Element::Bf16 | Element::U32 => Format::Plain,
+        let Encoding { element, scales: Some(scales) } = matrix.encoding else {
+            return Format::Plain;
+        };
+        match element {
+            Element::F32 | Element::Bf16 | Element::E8m0 | Element::U32 => Format::Plain,
+            Element::E4m3 if scales.rows == 1 => Format::Fp8Rows,
             Element::E4m3 => Format::Fp8,
             Element::I8 => Format::Int8,
+            Element::I4 => Format::Nibbles(Nibbles { is_float: false, scales }),
+            Element::E2m1 => Format::Nibbles(Nibbles { is_float: true, scales }),
         }
     }
 
@@ -59,12 +76,26 @@ impl Format {
             Format::Plain => PANEL * PANEL * element,
             Format::Int8 => PANEL * PANEL + PANEL * 2,
             Format::Fp8 => PANEL * PANEL + 4,
+            Format::Fp8Rows => PANEL * PANEL,
+            Format::Nibbles(_) => PANEL * PANEL / 2,
+        }
+    }
+
+    /// The scales that come before a panel's blocks.
+    pub const fn header(self, inputs: usize) -> usize {
+        match self {
+            Format::Plain | Format::Int8 | Format::Fp8 => 0,
+            Format::Fp8Rows => floats(PANEL),
+            Format::Nibbles(Nibbles { scales, .. }) => {
+                let groups = inputs.div_ceil(scales.columns as usize);
+                lines(groups * PANEL * scales.element.bytes() as usize)
+            }
         }
     }
 
     /// One panel: 32 outputs by all `inputs`.
     pub const fn panel(self, inputs: usize, element: usize) -> usize {
-        inputs / PANEL * self.block(element)
+        self.header(inputs) + inputs / PANEL * self.block(element)
     }
 
     /// A matrix, its outputs padded to whole panels.

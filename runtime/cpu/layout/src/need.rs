@@ -97,7 +97,7 @@ impl Sizes {
     /// That of the embedding and of the head.
     pub(crate) fn ends(&self, graph: &Graph) -> Need {
         Need::normalise(self.batch, graph.head.columns as usize, self.element)
-            .and(self.multiply(&graph.head, 0))
+            .and(self.multiply(&graph.head, 0).or(self.multiply(&graph.embedding, 0)))
     }
 
     pub(crate) fn need(&self, block: &Block, op: &Op) -> Need {

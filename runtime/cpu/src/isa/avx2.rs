@@ -3,7 +3,7 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{FP8_BITS, Simd, Widened, compiled_for, inlined};
+use super::{E2M1, FP8_BITS, Simd, Widened, compiled_for, inlined};
 
 pub struct Avx2;
 
@@ -158,6 +158,29 @@ impl Simd for Avx2 {
                 let bytes = _mm256_cvtepi8_epi32(_mm_loadl_epi64(from.add(8 * h).cast()));
                 let shifted = _mm256_slli_epi32::<20>(bytes);
                 _mm256_castsi256_ps(_mm256_and_si256(shifted, _mm256_set1_epi32(FP8_BITS as i32)))
+            })
+        }
+        fn from_exponents(from: *const u8) -> V {
+            halves!(h => {
+                let bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.add(8 * h).cast()));
+                _mm256_castsi256_ps(_mm256_slli_epi32::<23>(bytes))
+            })
+        }
+        fn shifted(words: V, bits: u32) -> V {
+            let bits = _mm256_set1_epi32(bits as i32);
+            halves!(h => _mm256_castsi256_ps(_mm256_srlv_epi32(_mm256_castps_si256(words[h]), bits)))
+        }
+        fn masked(words: V, mask: u32) -> V {
+            halves!(h => _mm256_and_ps(words[h], _mm256_castsi256_ps(_mm256_set1_epi32(mask as i32))))
+        }
+        fn from_nibbles(words: V, is_float: bool) -> V {
+            if !is_float {
+                return Self::from_integers(Self::masked(words, 15));
+            }
+            halves!(h => {
+                let bits = _mm256_castps_si256(words[h]);
+                let sign = _mm256_and_ps(_mm256_castsi256_ps(_mm256_slli_epi32::<28>(bits)), _mm256_set1_ps(-0.0));
+                _mm256_or_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(E2M1.as_ptr()), bits), sign)
             })
         }
     }

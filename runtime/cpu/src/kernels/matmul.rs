@@ -2,6 +2,7 @@
 
 use plimsoll_cpu_layout::{Format, PANEL, TILE_ROWS};
 
+use super::nibbles::{self, Wide};
 use super::panels::{Ahead, Compact, Fp8, Panels, Plain, Stream};
 use super::tile::{Sides, most_rows, product, row_tiles};
 use super::{Element, widened};
@@ -38,14 +39,19 @@ pub unsafe fn multiply<I: Simd, E: Element>(job: &Product, room: &mut [u32]) {
     let is_compact = I::SHUFFLES && E::PER_WORD == 2 && job.compact;
     if const { super::widens::<I, E>() } {
         match job.format {
-            Format::Fp8 => widening::<I, Fp8<E>>(job, room),
+            Format::Fp8 | Format::Fp8Rows => widening::<I, Fp8<E>>(job, room),
+            Format::Nibbles(form) if form.is_float => widening::<I, Wide<true>>(job, room),
+            Format::Nibbles(_) => widening::<I, Wide<false>>(job, room),
             Format::Plain if is_compact => widening::<I, Compact>(job, room),
             Format::Plain => widening::<I, Plain<E>>(job, room),
             Format::Int8 => unreachable!("integers have a kernel of their own"),
         }
     } else {
         match job.format {
-            Format::Fp8 => unpacking::<I, E, Fp8<E>>(job, room),
+            Format::Fp8 | Format::Fp8Rows => unpacking::<I, E, Fp8<E>>(job, room),
+            Format::Nibbles(_) if const { E::PER_WORD == 2 } => nibbles::in_pairs::<I>(job),
+            Format::Nibbles(form) if form.is_float => unpacking::<I, E, Wide<true>>(job, room),
+            Format::Nibbles(_) => unpacking::<I, E, Wide<false>>(job, room),
             Format::Plain if is_compact && job.rows > COMPACT_ROWS => {
                 unpacking::<I, E, Compact>(job, room)
             }
@@ -65,7 +71,7 @@ unsafe fn directly<I: Simd, E: Element, P: Panels<I>, const MOST: usize>(job: &P
             let (job, tiles) = (*job, row_tiles(job.rows, most_rows::<I>(MOST)));
             let [depth, vectors] = [job.inputs / E::PER_WORD, 2 * job.panels];
             let stream = Stream::new(job.ahead, tiles.len() * depth * vectors);
-            let mut right = P::new(job.right, job.inputs, stream);
+            let mut right = P::new(job.right, job.inputs, job.format, stream);
             for tile in tiles {
                 let sides = job.sides.skip(tile.start);
                 product::<I, E, MOST>(sides, tile.len(), &mut right, [depth, vectors]);
@@ -82,7 +88,11 @@ unsafe fn unpacking<I: Simd, E: Element, P: Panels<I>>(job: &Product, room: &mut
         let panels = (job.panels - first).min(2);
         let plain = &mut room[..panels * words];
         for (panel, plain) in (first..).zip(plain.chunks_exact_mut(words)) {
-            unpack::<I, E, P>(job.right.add(panel * P::bytes(job.inputs)), plain);
+            unpack::<I, E, P>(
+                job.right.add(panel * P::bytes(job.inputs, job.format)),
+                job.format,
+                plain,
+            );
         }
         let sides = Sides { out: job.sides.out.add(first * PANEL), ..job.sides };
         let right = plain.as_ptr().cast();
@@ -95,10 +105,14 @@ unsafe fn unpacking<I: Simd, E: Element, P: Panels<I>>(job: &Product, room: &mut
 /// # Safety
 /// [`Simd`]'s contract; `panel` has `P`'s form and that many inputs.
 #[inline(always)]
-pub unsafe fn unpack<I: Simd, E: Element, P: Panels<I>>(panel: *const u8, plain: &mut [u32]) {
+pub unsafe fn unpack<I: Simd, E: Element, P: Panels<I>>(
+    panel: *const u8,
+    format: Format,
+    plain: &mut [u32],
+) {
     let (depth, to) = (plain.len() / PANEL, plain.as_mut_ptr());
     let stream = Stream::new(Ahead { start: panel, bytes: 0 }, 1);
-    P::new(panel, depth * E::PER_WORD, stream).each::<2>(
+    P::new(panel, depth * E::PER_WORD, format, stream).each::<2>(
         0,
         0..depth,
         #[inline(always)]
@@ -121,7 +135,12 @@ unsafe fn widening<I: Simd, P: Panels<I>>(job: &Product, room: &mut [u32]) {
         #[inline(always)]
         |sides, rows| {
             let stream = Stream::new(job.ahead, widened::prefetches::<I>(rows, size));
-            widened::product::<I, P>(sides, rows, &mut P::new(job.right, job.inputs, stream), size);
+            widened::product::<I, P>(
+                sides,
+                rows,
+                &mut P::new(job.right, job.inputs, job.format, stream),
+                size,
+            );
         },
     );
 }

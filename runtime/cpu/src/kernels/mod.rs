@@ -5,6 +5,7 @@ mod bare;
 mod element;
 pub mod integer;
 mod matmul;
+pub mod nibbles;
 mod panels;
 mod rows;
 mod states;
@@ -40,7 +41,7 @@ pub struct Kernels {
     pub widens: bool,
     pub multiply: unsafe fn(&Product, &mut [u32]),
     pub integers: Integers,
-    pub restore: unsafe fn(*const u8, &mut [u32]),
+    pub restore: unsafe fn(*const u8, Format, &mut [u32]),
     pub score: unsafe fn(&[u32], usize, &[*const u32], &mut [f32]),
     pub attend: unsafe fn(&Segment, &mut [f32], &mut [f32]),
     pub merge: fn(&mut [f32], &[f32]),
@@ -104,7 +105,7 @@ impl Kernels {
             widens: widens::<I, E>(),
             multiply: compiled!(I, matmul::multiply::<I, E>, job, room),
             integers,
-            restore: compiled!(I, matmul::unpack::<I, Bf16, panels::Compact>, panel, plain),
+            restore: compiled!(I, matmul::unpack::<I, Bf16, panels::Compact>, panel, format, plain),
             score: compiled!(I, attention::score::<I, E>, queries, dim, keys, out),
             attend: compiled!(I, attention::attend::<I, E>, job, states, room),
             merge: compiled!(I, attention::merge::<I>, state, next),

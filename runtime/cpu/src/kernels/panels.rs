@@ -2,7 +2,8 @@
 //!
 //! A plain panel is `[depth][32]` words. An fp8 one is `[inputs / 32]` blocks, each its scale and
 //! then `[32 inputs][32 outputs]` bytes; a weight stands for `value * scale`, rounded to the
-//! precision. [`compact`] and [`super::integer`] describe the other two forms.
+//! precision. If each output has its own scale, those come first and blocks have none. [`compact`],
+//! [`super::integer`] and [`super::nibbles`] describe the other forms.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -43,12 +44,15 @@ impl Stream {
     }
 }
 
-/// Consecutive panels of one form. They advance their stream once for each vector that they give.
+/// Consecutive panels of one form. They advance their stream once for each 32 weights that they give,
+/// or for each vector of plain f32.
 pub trait Panels<I: Simd>: Right<I> + Copy {
-    fn new(start: *const u8, inputs: usize, stream: Stream) -> Self;
+    fn new(start: *const u8, inputs: usize, format: Format, stream: Stream) -> Self;
 
     /// The size of one panel.
-    fn bytes(inputs: usize) -> usize;
+    fn bytes(inputs: usize, format: Format) -> usize {
+        format.panel(inputs, 0)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -61,11 +65,11 @@ pub struct Plain<E> {
 
 impl<I: Simd, E: Element> Panels<I> for Plain<E> {
     #[inline(always)]
-    fn new(start: *const u8, inputs: usize, stream: Stream) -> Self {
+    fn new(start: *const u8, inputs: usize, _: Format, stream: Stream) -> Self {
         Plain { start: start.cast(), depth: inputs / E::PER_WORD, stream, element: PhantomData }
     }
 
-    fn bytes(inputs: usize) -> usize {
+    fn bytes(inputs: usize, _: Format) -> usize {
         Format::Plain.panel(inputs, 4 / E::PER_WORD)
     }
 }
@@ -108,11 +112,11 @@ pub struct Compact {
 
 impl<I: Simd> Panels<I> for Compact {
     #[inline(always)]
-    fn new(start: *const u8, inputs: usize, stream: Stream) -> Self {
+    fn new(start: *const u8, inputs: usize, _: Format, stream: Stream) -> Self {
         Compact { start, inputs, spare: [start; 2], stream }
     }
 
-    fn bytes(inputs: usize) -> usize {
+    fn bytes(inputs: usize, _: Format) -> usize {
         compact::panel_bytes(inputs)
     }
 }
@@ -182,24 +186,22 @@ impl<I: Simd> Right<I> for Compact {
     }
 }
 
-const FP8_BLOCK: usize = Format::Fp8.block(0);
-
 #[derive(Clone, Copy)]
 pub struct Fp8<E> {
     start: *const u8,
-    blocks: usize,
+    /// The size of a panel, and of a block.
+    sizes: [usize; 2],
+    by_output: bool,
     stream: Stream,
     element: PhantomData<E>,
 }
 
 impl<I: Simd, E: Element> Panels<I> for Fp8<E> {
     #[inline(always)]
-    fn new(start: *const u8, inputs: usize, stream: Stream) -> Self {
-        Fp8 { start, blocks: inputs / PANEL, stream, element: PhantomData }
-    }
-
-    fn bytes(inputs: usize) -> usize {
-        Format::Fp8.panel(inputs, 0)
+    fn new(start: *const u8, inputs: usize, format: Format, stream: Stream) -> Self {
+        let (sizes, by_output) =
+            ([format.panel(inputs, 0), format.block(0)], format == Format::Fp8Rows);
+        Fp8 { start, sizes, by_output, stream, element: PhantomData }
     }
 }
 
@@ -217,20 +219,31 @@ impl<I: Simd, E: Element> Right<I> for Fp8<E> {
         mut step: impl FnMut(usize, [I::V; C]),
     ) {
         let words = PANEL / E::PER_WORD;
-        for k in depth.clone() {
-            let mut vectors = [I::splat(0.0); C];
-            for (c, vector) in vectors.iter_mut().enumerate() {
-                let block = self.start.add(((first + c) / 2 * self.blocks + k / words) * FP8_BLOCK);
-                let scale = I::splat(block.cast::<f32>().read_unaligned());
-                let values = block.add(size_of::<f32>() + (first + c) % 2 * LANES);
-                let at = values.add(k % words * E::PER_WORD * PANEL);
-                *vector = scaled::<I>(at, scale);
-                if E::PER_WORD == 2 {
-                    *vector = I::pair(*vector, scaled::<I>(at.add(PANEL), scale));
-                }
-                self.stream.advance();
+        for index in depth.start / words..depth.end / words {
+            let (mut scales, mut values) = ([I::splat(0.0); C], [self.start; C]);
+            for c in 0..C {
+                let (panel, half) =
+                    (self.start.add((first + c) / 2 * self.sizes[0]), (first + c) % 2);
+                let block = panel.add(index * self.sizes[1]);
+                let (scale, skipped) = match self.by_output {
+                    true => (I::load(panel.cast::<f32>().add(half * LANES)), PANEL),
+                    false => (I::splat(block.cast::<f32>().read_unaligned()), 1),
+                };
+                (scales[c], values[c]) =
+                    (scale, block.add(skipped * size_of::<f32>() + half * LANES));
             }
-            step(k - depth.start, vectors);
+            for k in 0..words {
+                let mut vectors = [I::splat(0.0); C];
+                for (c, vector) in vectors.iter_mut().enumerate() {
+                    let at = values[c].add(k * E::PER_WORD * PANEL);
+                    *vector = scaled::<I>(at, scales[c]);
+                    if E::PER_WORD == 2 {
+                        *vector = I::pair(*vector, scaled::<I>(at.add(PANEL), scales[c]));
+                    }
+                    self.stream.advance();
+                }
+                step(index * words + k - depth.start, vectors);
+            }
         }
     }
 

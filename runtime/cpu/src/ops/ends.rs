@@ -7,7 +7,7 @@ use super::{Norm, Op};
 use crate::memory::Rows;
 use crate::packed::{Packed, sides};
 use crate::pass::Pass;
-use crate::{At, Error, Loader, ir};
+use crate::{At, Error, Loader, ir, pack};
 
 /// Starts the residual stream. The table is packed like any matrix, so that a tied head shares it.
 #[derive(Clone, Copy)]
@@ -25,6 +25,9 @@ impl Embed {
         residual: At,
     ) -> Result<Embed, Error> {
         let table = loader.stack(&[table])?;
+        if !pack::is_readable(table.format) {
+            return Err(Error::Plan("the form of the embedding"));
+        }
         let embed = Embed { table, scale, residual: loader.value(residual, table.inputs)? };
         loader.push(embed);
         Ok(embed)

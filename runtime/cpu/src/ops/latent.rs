@@ -10,7 +10,7 @@ use super::{Op, Rotation};
 use crate::cache::Plane;
 use crate::kernels::Segment;
 use crate::memory::{Rows, Scratch};
-use crate::pack::Cut;
+use crate::pack::{Cut, cuts};
 use crate::packed::{Packed, Unit, row_block, sides};
 use crate::pass::{Pass, Place};
 use crate::strip::Strip;
@@ -53,12 +53,12 @@ impl<const HEADS: usize, const RANK: usize, const NOPE: usize, const ROPE: usize
     ) -> Result<(), Error> {
         let (source, format) = (loader.source(&kv_up)?, Format::of(&kv_up));
         let head_rows = kv_up.rows as usize / HEADS;
-        let cut =
-            |at: usize| (&source, Cut::Columns { first: at % RANK, top: at / RANK * head_rows });
-        let cuts: Vec<_> = (0..HEADS * RANK).step_by(PANEL).map(cut).collect();
+        let keys = |head: usize| source.turned(head * head_rows..head * head_rows + NOPE);
+        let heads = (0..HEADS).map(keys).collect::<Result<Vec<_>, _>>()?;
+        let cuts: Vec<_> = heads.iter().flat_map(cuts).collect();
         let op = Self {
             query: loader.value(query, HEADS * (NOPE + ROPE))?,
-            matrix: loader.pack(&cuts, NOPE, format)?,
+            matrix: loader.pack(&cuts, format)?,
             rotation,
             out: loader.words(out, HEADS * (RANK + ROPE))?,
         };
@@ -112,13 +112,14 @@ impl<const HEADS: usize, const RANK: usize, const VALUE: usize> Expand<HEADS, RA
     ) -> Result<(), Error> {
         let (source, format) = (loader.source(&kv_up)?, Format::of(&kv_up));
         let head_rows = kv_up.rows as usize / HEADS;
-        let cut = |at: usize| {
-            (&source, Cut::Rows { first: (at / VALUE + 1) * head_rows - VALUE + at % VALUE })
+        let cut = |at: usize| Cut {
+            matrix: &source,
+            first: (at / VALUE + 1) * head_rows - VALUE + at % VALUE,
         };
         let cuts: Vec<_> = (0..HEADS * VALUE).step_by(PANEL).map(cut).collect();
         let op = Self {
             input: loader.words(input, HEADS * RANK)?,
-            matrix: loader.pack(&cuts, RANK, format)?,
+            matrix: loader.pack(&cuts, format)?,
             out: loader.words(out, HEADS * VALUE)?,
         };
         loader.push(op);

@@ -5,8 +5,9 @@ use plimsoll_cpu_layout::{Format, PANEL};
 use super::input::Left;
 use super::{Input, Op};
 use crate::kernels::Sides;
-use crate::loader::{Vector, row_cuts};
+use crate::loader::Vector;
 use crate::memory::Rows;
+use crate::pack::cuts;
 use crate::packed::{Packed, sides};
 use crate::pass::Pass;
 use crate::{Activation, At, Error, Loader, ir};
@@ -41,10 +42,10 @@ pub(super) fn load_gated(
     loader: &mut Loader,
     [gate, up]: &[ir::Matrix; 2],
 ) -> Result<Packed, Error> {
-    let (inputs, format) = (gate.columns as usize, Format::of(gate));
+    let format = Format::of(gate);
     let (gate, up) = (loader.source(gate)?, loader.source(up)?);
-    let cuts: Vec<_> = row_cuts(&gate).zip(row_cuts(&up)).flat_map(<[_; 2]>::from).collect();
-    Ok(Packed { group: Some(2), ..loader.pack(&cuts, inputs, format)? })
+    let cuts: Vec<_> = cuts(&gate).zip(cuts(&up)).flat_map(<[_; 2]>::from).collect();
+    Ok(Packed { group: Some(2), ..loader.pack(&cuts, format)? })
 }
 
 /// `INPUTS` values to `OUTPUTS` f32 sums, which replace `out` or, with `ACCUMULATE`, are added to it.

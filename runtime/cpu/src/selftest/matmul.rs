@@ -3,14 +3,14 @@
 use plimsoll_checkpoint::Weights;
 use plimsoll_cpu_layout::{Format, Need, PANEL};
 use plimsoll_ir::plain::formulas::quantise_inputs;
-use plimsoll_ir::{Encoding, Matrix};
+use plimsoll_ir::{Element, Encoding, Matrix, Scales, Stored};
 
 use super::rig::{EXACT, Rig, products, wide};
 use crate::kernels::{Kernels, Sides};
 use crate::memory::{Region, Rows};
-use crate::pack::{self, Cut, Source};
+use crate::pack::{self, Cut};
 use crate::packed::{Packed, Unit, sides};
-use crate::{Error, compact};
+use crate::{Error, Precision, compact};
 
 const PANELS: usize = 3;
 const OUTPUTS: usize = PANELS * PANEL;
@@ -50,12 +50,29 @@ fn product(
     Ok(out)
 }
 
-pub fn check(rig: &mut Rig, format: Format, inputs: usize) -> Result<(), Error> {
+/// A name for each kind of panel and of scale, and a matrix of it.
+pub fn kinds(inputs: usize, precision: Precision) -> Vec<(&'static str, Matrix)> {
+    let made =
+        |encoding| Matrix::whole("selftest.weight", [OUTPUTS as u64, inputs as u64], encoding);
+    let stored = |stored: Stored| made(stored.encoding).stored_as(stored);
+    let mut kinds = vec![
+        ("plain", made(Encoding::plain(precision.element()))),
+        ("fp8", stored(Stored::BLOCK_FP8)),
+        ("fp8 by row", stored(Stored::fp8([1, Scales::WHOLE]))),
+        ("int4", made(Encoding::INT4)),
+        ("int4 in wide groups", stored(Stored::int4(96, Element::F32))),
+        ("awq", stored(Stored::awq(128))),
+        ("mxfp4", stored(Stored::MXFP4)),
+    ];
+    kinds.extend((precision == Precision::Bf16).then(|| ("int8", made(Encoding::INT8))));
+    kinds
+}
+
+pub fn check(rig: &mut Rig, kind: &str, whole: &Matrix) -> Result<(), Error> {
     let (kernels, precision) = (rig.kernels, rig.kernels.precision);
-    let checkpoint = Weights::random(7);
-    let encoding = if format == Format::Fp8 { Encoding::FP8 } else { Encoding::INT8 };
-    let whole = Matrix::whole("selftest.weight", [OUTPUTS as u64, inputs as u64], encoding);
-    let source = Source(checkpoint.matrix(&whole, 0, 0)?);
+    let (checkpoint, format, inputs) =
+        (Weights::random(7), Format::of(whole), whole.columns as usize);
+    let source = checkpoint.matrix(whole, 0, 0)?;
     let (plain, _memory) = matrix(inputs, format, format.panel(inputs, precision.bytes()))?;
     let (compacted, _compact_memory) = matrix(inputs, format, compact::panel_bytes(inputs))?;
     let compacts = format == Format::Plain && kernels.compacts;
@@ -64,24 +81,28 @@ pub fn check(rig: &mut Rig, format: Format, inputs: usize) -> Result<(), Error> 
         // SAFETY: the regions hold that many panels.
         let (panel, smaller) =
             unsafe { (plain.panels.write(index), compacted.panels.write(index)) };
-        source.pack(Cut::Rows { first: index * PANEL }, inputs, format, precision, panel)?;
+        Cut { matrix: &source, first: index * PANEL }.pack(format, precision, panel)?;
         if compacts && !with_one_rare_weight(panel, rig.bits(), smaller) {
             return Err(Error::Plan("the room in a compact panel"));
         }
         for (output, row) in weights.chunks_mut(inputs).enumerate() {
-            pack::read_output(panel, format, precision, output, row);
+            if format == Format::Plain {
+                pack::read_output(panel, format, precision, output, row);
+            } else {
+                let numbers = source.coded(index * PANEL + output)?.numbers();
+                row.iter_mut().zip(numbers).for_each(|(weight, number)| *weight = number as f32);
+            }
         }
     }
 
     let (left, mut words) = rig.operand(ROWS * inputs, 1.0);
-    let (all, name) = (
-        product(kernels, &plain, &mut words, ROWS)?,
-        format!("matmul ({format:?})").to_lowercase(),
-    );
+    let (all, name) = (product(kernels, &plain, &mut words, ROWS)?, format!("matmul ({kind})"));
     let mut left = wide(&left);
-    match Encoding::INT8.scales.filter(|_| format == Format::Int8) {
-        Some(scales) => quantise_inputs(&mut left, scales),
-        None => weights = rig.values(&rig.words(&weights)),
+    if let Some(scales) = whole.encoding.scales.filter(|scales| scales.inputs) {
+        quantise_inputs(&mut left, scales);
+    }
+    if whole.encoding.is_rounded() {
+        weights = rig.values(&rig.words(&weights));
     }
     rig.compare(&name, &all, &products(&left, &wide(&weights), inputs), EXACT);
     for rows in BATCHES {
@@ -114,14 +135,15 @@ fn with_one_rare_weight(panel: &mut [u8], random: u32, compact: &mut [u8]) -> bo
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Precision;
 
     /// One row times a matrix whose 64 inputs all weigh `weight`, on every instruction set.
     fn integer_products(weight: f32, row: [f32; 64]) -> Vec<f32> {
         let (packed, _memory) = matrix(64, Format::Int8, Format::Int8.panel(64, 2)).unwrap();
+        let rows =
+            vec![plimsoll_ir::Coded::quantise(&[weight; 64], Encoding::INT8).unwrap(); PANEL];
         for index in 0..PANELS {
             // SAFETY: the region holds that many panels.
-            assert!(pack::quantise(&[weight; PANEL * 64], unsafe { packed.panels.write(index) }));
+            pack::pack_coded(&rows, Format::Int8, unsafe { packed.panels.write(index) }).unwrap();
         }
         let run = |kernels: &Kernels| {
             let mut words = Rig::new(kernels).words(&row).repeat(ROWS);

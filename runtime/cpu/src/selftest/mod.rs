@@ -4,7 +4,7 @@ mod attention;
 mod matmul;
 mod rig;
 
-use plimsoll_cpu_layout::{self as layout, Format, PANEL, SEGMENT};
+use plimsoll_cpu_layout::{self as layout, PANEL, SEGMENT};
 use plimsoll_engine::backend::{Check, Depth};
 use plimsoll_engine::sampling;
 use plimsoll_engine::step::{Adjustment, Draw, Pick, Sample, Sampled, Step};
@@ -13,7 +13,7 @@ use rig::{EXACT, Rig, wide};
 
 use crate::kernels::Kernels;
 use crate::memory::Region;
-use crate::{Activation, Error, Pairing, Precision, sampler};
+use crate::{Activation, Error, Pairing, sampler};
 
 pub fn run(kernels: &Kernels, depth: Depth) -> Result<Vec<Check>, Error> {
     let (sizes, lengths): (&[usize], &[usize]) = match depth {
@@ -22,10 +22,8 @@ pub fn run(kernels: &Kernels, depth: Depth) -> Result<Vec<Check>, Error> {
     };
     let mut rig = Rig::new(kernels);
     for &size in sizes {
-        for format in [Format::Plain, Format::Fp8, Format::Int8] {
-            if (format, kernels.precision) != (Format::Int8, Precision::F32) {
-                matmul::check(&mut rig, format, size)?;
-            }
+        for (kind, matrix) in matmul::kinds(size, kernels.precision) {
+            matmul::check(&mut rig, kind, &matrix)?;
         }
         rows(&mut rig, size);
         for &length in lengths {
@@ -149,6 +147,7 @@ mod tests {
     use std::io::Write;
 
     use super::*;
+    use crate::Precision;
 
     #[test]
     #[allow(clippy::explicit_write)]

@@ -4,10 +4,10 @@
 //! matmul reads it as one stream of 16-byte loads. It is cut into *strips* of 32 rows, each of two
 //! *tiles* of 16, and a strip into *chunks* of 32 columns. `kernels/weights.cu` describes a chunk.
 
-use plimsoll_ir as ir;
+use plimsoll_ir::{self as ir, Encoding, Scales};
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, Element};
+use crate::Address;
 
 /// The rows of a tile.
 pub const TILE: u64 = 16;
@@ -53,7 +53,7 @@ pub struct Matrix {
     /// The last strip is padded with zeros.
     pub rows: u64,
     pub columns: u64,
-    pub format: Element,
+    pub encoding: Encoding,
     pub parts: Vec<ir::Matrix>,
     pub cut: Cut,
     pub order: Order,
@@ -120,25 +120,27 @@ impl Matrix {
 
     /// The size of a strip's values.
     pub fn strip_bytes(&self) -> u64 {
-        STRIP * self.columns * self.format.bytes()
+        STRIP * self.columns * self.encoding.element.bits() / 8
     }
 
-    /// The columns of an fp8 tile that share a scale. A head's rows need not start where the
-    /// checkpoint's blocks do, so once transposed they have a scale for every chunk.
-    pub fn scale_columns(&self) -> u64 {
-        match self.cut {
-            Cut::Transposed { .. } => STRIP,
-            Cut::Stacked | Cut::Rows { .. } => 128,
-        }
+    /// The scales as the device has them: one for each row, or else one for each tile. A head's
+    /// rows need not start where the checkpoint's blocks do, so once transposed they have a scale for
+    /// every chunk.
+    pub fn scales(&self) -> Option<Scales> {
+        let scales = self.encoding.scales?;
+        let (rows, columns) = match self.cut {
+            _ if scales.rows == 1 => (1, scales.columns.min(self.columns)),
+            Cut::Transposed { .. } => (TILE, STRIP),
+            Cut::Stacked | Cut::Rows { .. } => (TILE, 128),
+        };
+        Some(Scales { rows, columns, ..scales })
     }
 
-    /// The size of a strip's scales, `[columns / scale_columns][tile]` f32. All strips' scales
-    /// follow all strips' values.
+    /// The size of a strip's scales. All strips' scales follow all strips' values.
     pub fn strip_scale_bytes(&self) -> u64 {
-        match self.format {
-            Element::E4m3 => self.columns.div_ceil(self.scale_columns()) * 8,
-            Element::F32 | Element::Bf16 | Element::I8 | Element::U32 => 0,
-        }
+        self.scales().map_or(0, |Scales { rows, columns, element, .. }| {
+            self.columns.div_ceil(columns) * STRIP / rows * element.bytes()
+        })
     }
 
     /// The distance from one matrix to the next.

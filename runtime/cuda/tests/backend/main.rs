@@ -2,6 +2,7 @@
 
 mod compiler;
 mod faults;
+mod formats;
 mod isolation;
 mod pipeline;
 mod shapes;

@@ -133,16 +133,8 @@ pub fn regret(scores: &[f64], chosen: &[f64]) -> f64 {
     ((best_left - worst_kept) / (dot(scores, scores) / scores.len() as f64).sqrt()).max(0.0)
 }
 
-/// A matrix's row as 8-bit multiples of its groups' scales. Like the next, it divides in f32, since
-/// that decides which way a number is rounded.
-pub fn quantise_weights(row: &mut [f64], scales: Scales) {
-    for group in row.chunks_mut(scales.columns as usize) {
-        let scale = scales.element.round(f64::from(largest(group) / 127.0)) as f32;
-        quantise(group, if scale.is_normal() { scale.recip() } else { 0.0 }, scale);
-    }
-}
-
-/// The row that such a matrix multiplies.
+/// The row that a matrix with [`Scales::inputs`] multiplies. It divides in f32, since that decides
+/// which way a number is rounded.
 pub fn quantise_inputs(row: &mut [f64], scales: Scales) {
     for group in row.chunks_mut(scales.columns as usize) {
         let largest = largest(group).max(f32::MIN_POSITIVE);

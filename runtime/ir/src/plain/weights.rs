@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::formulas::{dot, quantise_inputs, quantise_weights};
+use super::formulas::{dot, quantise_inputs};
 use super::{Evaluator, Result, Table};
-use crate::{Element, Encoding, Matrix, Precision, Vector};
+use crate::{Coded, Encoding, Matrix, Precision, Vector};
 
 /// Gives a row of a matrix.
 pub type Reader<'a> = Box<dyn Fn(usize) -> Vec<f64> + 'a>;
@@ -20,6 +20,7 @@ pub trait Checkpoint {
 pub(super) struct Weights<'a> {
     stored: Reader<'a>,
     encoding: Encoding,
+    is_made_at_load: bool,
     precision: Precision,
     wanted: &'a dyn Fn(usize) -> bool,
 }
@@ -36,7 +37,8 @@ impl<'a> Evaluator<'a> {
     pub(super) fn weights(&self, matrix: &Matrix, expert: usize) -> Result<Weights<'a>> {
         let (stored, encoding) =
             (self.checkpoint.matrix(matrix, self.layer, expert)?, matrix.encoding);
-        Ok(Weights { stored, encoding, precision: self.graph.precision, wanted: self.wanted })
+        let (is_made_at_load, precision) = (matrix.stored.is_none(), self.graph.precision);
+        Ok(Weights { stored, encoding, is_made_at_load, precision, wanted: self.wanted })
     }
 }
 
@@ -59,11 +61,11 @@ impl Weights<'_> {
 
     /// One output's weights, as they are multiplied.
     fn encoded(&self, mut weights: Vec<f64>) -> Vec<f64> {
-        match self.encoding {
-            Encoding { element: Element::I8, scales: Some(scales) } => {
-                quantise_weights(&mut weights, scales)
-            }
-            Encoding { .. } => self.round(&mut weights),
+        if self.encoding.is_rounded() {
+            self.round(&mut weights);
+        } else if self.is_made_at_load {
+            let floats: Vec<f32> = weights.iter().map(|&weight| weight as f32).collect();
+            weights = Coded::quantise(&floats, self.encoding).map_or(weights, |row| row.numbers());
         }
         weights
     }
@@ -77,7 +79,7 @@ impl Weights<'_> {
         let mut inputs = inputs.clone();
         for input in &mut inputs {
             self.round(input);
-            if let Encoding { element: Element::I8, scales: Some(scales) } = self.encoding {
+            if let Some(scales) = self.encoding.scales.filter(|scales| scales.inputs) {
                 quantise_inputs(input, scales);
             }
         }

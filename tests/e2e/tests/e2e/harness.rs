@@ -29,7 +29,7 @@ pub struct Fixture {
 impl Fixture {
     /// `deployment` is its checkpoint's name, perhaps followed by a variant's: `llama_f32`.
     pub fn new(binary: impl Into<PathBuf>, deployment: &str) -> Fixture {
-        let families = crate::parity::FAMILIES.iter().copied();
+        let families = crate::parity::FAMILIES.iter().chain(&crate::formats::CHECKPOINTS).copied();
         let family = families.filter(|it| deployment.starts_with(it)).max_by_key(|it| it.len());
         let fixture = Fixture {
             binary: binary.into(),

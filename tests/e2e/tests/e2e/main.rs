@@ -4,6 +4,7 @@ mod chaos;
 mod connections;
 mod cpu_backend;
 mod faults;
+mod formats;
 #[cfg(feature = "gpu")]
 mod gpu_answers;
 #[cfg(feature = "gpu")]

@@ -20,7 +20,7 @@ fn checks(fixture: &Fixture, flags: &[&str]) -> [Vec<String>; 2] {
     })
 }
 
-fn passes(fixture: &Fixture, flags: &[&str]) -> Vec<String> {
+pub fn passes(fixture: &Fixture, flags: &[&str]) -> Vec<String> {
     let [passed, failed] = checks(fixture, flags);
     assert!(failed.is_empty(), "{}: {failed:#?}", fixture.family);
     assert_eq!(passed.iter().filter(|name| name.contains("whole pass")).count(), 2);

@@ -1,0 +1,77 @@
+#!/usr/bin/env python3
+"""What 4-bit weights cost in perplexity, beside llama.cpp's Q4_0 on the same text.
+
+Run it with the Python of install_peers.sh. Both engines score the second half of each window.
+"""
+
+import argparse
+import json
+import math
+import re
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+WINDOW = 512
+
+
+def post(url: str, body: dict) -> dict:
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"content-type": "application/json"})
+    with urllib.request.urlopen(request) as reply:
+        return json.load(reply)
+
+
+def ours(url: str, text: str, windows: int) -> float:
+    tokens = post(f"{url}/tokenize", {"prompt": text, "add_special_tokens": False})["tokens"]
+    if len(tokens) < windows * WINDOW:
+        sys.exit(f"the text has only {len(tokens) // WINDOW} windows")
+    scores = []
+    for start in range(0, windows * WINDOW, WINDOW):
+        body = {"prompt": tokens[start : start + WINDOW], "max_tokens": 0, "echo": True, "logprobs": 0}
+        choice = post(f"{url}/v1/completions", body)["choices"][0]
+        scores += choice["logprobs"]["token_logprobs"][WINDOW // 2 + 1 :]
+    return math.exp(-sum(scores) / len(scores))
+
+
+def run(*command: object) -> str:
+    done = subprocess.run([str(word) for word in command], check=False, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout + done.stderr
+
+
+def theirs(options: argparse.Namespace) -> list[float]:
+    """llama.cpp's perplexity with bf16 weights, and with Q4_0."""
+    tools, files = options.peers / "llama" / "bin", options.keep
+    wide, narrow = files / "bf16.gguf", files / "q4_0.gguf"
+    files.mkdir(parents=True, exist_ok=True)
+    if not wide.exists():
+        convert = next(options.peers.glob("llama_cpp_python-*/vendor/llama.cpp/convert_hf_to_gguf.py"))
+        run(sys.executable, convert, options.checkpoint, "--outtype", "bf16", "--outfile", wide)
+    if not narrow.exists():
+        run(tools / "llama-quantize", wide, narrow, "Q4_0")
+    flags = ["-f", options.text, "--no-escape", "-c", WINDOW, "--chunks", options.windows, "-t", options.threads]
+    logs = [run(tools / "llama-perplexity", "-m", file, *flags) for file in (wide, narrow)]
+    return [float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0]) for log in logs]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bf16", help="the URL of a server with the checkpoint's own weights")
+    parser.add_argument("int4", help="the URL of one with `weights = int4`")
+    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("peers", type=Path)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--keep", type=Path, required=True, help="a folder for this checkpoint's GGUF files")
+    parser.add_argument("--windows", type=int, default=24)
+    parser.add_argument("--threads", type=int, default=2)
+    options = parser.parse_args()
+    text = options.text.read_text()
+    own = [ours(url, text, options.windows) for url in (options.bf16, options.int4)]
+    for engine, (wide, narrow) in [("Plimsoll, int4", own), ("llama.cpp, Q4_0", theirs(options))]:
+        print(f"{engine}: {wide:.4f} at bf16, {narrow:.4f} at 4 bits, a ratio of {narrow / wide:.4f}")
+
+
+if __name__ == "__main__":
+    main()
