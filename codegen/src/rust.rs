@@ -137,7 +137,7 @@ fn with_group(proof: TokenStream, worker: &Worker, group: &Group) -> TokenStream
         Keep::Last(rows) => quote!(Keep::Last(#rows)),
         Keep::Latest => quote!(Keep::Latest),
     };
-    let (chunk, batch) = (worker.target.chunk.0, worker.target.sequences());
+    let (chunk, batch) = (worker.target.chunk.0, worker.bounded);
     let bytes = group.page_bytes[..worker.stages.len()].iter().map(|bytes| bytes.0);
     quote! {{
         use ::plimsoll::__private::capacity::{Bytes, Group, Keep, Tokens};

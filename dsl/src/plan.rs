@@ -32,6 +32,8 @@ pub struct Worker {
     pub stages: Vec<Stage>,
     /// The pool of each group of stores. The first is the promise's.
     pub groups: Vec<Group>,
+    /// The sequences whose windows and states the further groups have room for.
+    pub bounded: u64,
 }
 
 impl Worker {

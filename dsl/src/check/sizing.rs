@@ -101,28 +101,47 @@ impl Sizer<'_> {
         };
         let groups = footprints[0].pages.iter().enumerate().map(group).collect();
         let stages = footprints.iter().map(stage).collect();
-        let empty =
-            Worker { role: ask.role, target, replicas: ask.replicas, promise, stages, groups };
-        let pages = match ask.pool {
-            PoolSize::Tokens(tokens) => return with_pool(&empty, tokens),
-            PoolSize::Windows(count) => pages_for_windows(count, context, page),
-            PoolSize::Auto => room(&empty),
-            PoolSize::Bytes(bytes) => largest(&empty, Pages(u64::MAX), |worker| {
-                let each =
-                    |group: &Group| u128::from(group.pool.0) * u128::from(page_bytes(group).0);
-                worker.groups.iter().map(each).sum::<u128>() <= bytes.0.into()
-            }),
+        let (role, replicas, bounded) = (ask.role, ask.replicas, target.sequences());
+        let empty = Worker { role, target, replicas, promise, stages, groups, bounded };
+        let with = |bounded| pooled(&Worker { bounded, ..empty.clone() }, ask.pool);
+        let is_shared = matches!(ask.pool, PoolSize::Auto | PoolSize::Bytes(_));
+        let is_mixed = empty.groups.len() > 1 && page_bytes(&empty.groups[0]).0 > 0;
+        if ask.batch.is_some() || !is_shared || !is_mixed {
+            return with(bounded);
+        }
+        // A default batch's windows or states could take all the memory, and leave no context.
+        let crowds = |worker: Worker| {
+            let (first, further) = worker.groups.split_at(1);
+            pool_bytes(further) > pool_bytes(first) || worker.promise.first_violation(&[]).is_some()
         };
-        with_pool(&empty, tokens_in(pages, page))
+        with(least(2, bounded, |count| crowds(with(count))).map_or(bounded, |count| count - 1))
     }
+}
+
+/// The worker with the pools that `size` gives it.
+fn pooled(empty: &Worker, size: PoolSize) -> Worker {
+    let Promise { context, page, .. } = empty.promise;
+    let pages = match size {
+        PoolSize::Tokens(tokens) => return with_pool(empty, tokens),
+        PoolSize::Windows(count) => pages_for_windows(count, context, page),
+        PoolSize::Auto => room(empty),
+        PoolSize::Bytes(bytes) => {
+            largest(empty, Pages(u64::MAX), |worker| pool_bytes(&worker.groups) <= bytes.0.into())
+        }
+    };
+    with_pool(empty, tokens_in(pages, page))
+}
+
+/// What requests can use of these groups, over all devices.
+fn pool_bytes(groups: &[Group]) -> u128 {
+    groups.iter().map(|group| u128::from(group.pool.0) * u128::from(page_bytes(group).0)).sum()
 }
 
 /// The same worker with another `kv_pool`, from which every group's pool follows.
 fn with_pool(worker: &Worker, pool: Tokens) -> Worker {
     let (promise, target) = (Promise { pool, ..worker.promise }, &worker.target);
-    let group = |old: &Group| {
-        Group::new(old.keep, &promise, target.chunk, target.sequences(), &old.page_bytes)
-    };
+    let group =
+        |old: &Group| Group::new(old.keep, &promise, target.chunk, worker.bounded, &old.page_bytes);
     Worker { promise, groups: worker.groups.iter().map(group).collect(), ..worker.clone() }
 }
 

@@ -115,7 +115,7 @@ fn sample() -> Vec<Values> {
 }
 
 /// A worker's proof, as the compiler states it.
-fn proof(Worker { promise, stages, groups, target, .. }: &Worker) -> String {
+fn proof(Worker { promise, stages, groups, target, bounded, .. }: &Worker) -> String {
     let devices = stages.iter().map(|stage| {
         let budget = stage.budget;
         let sizes =
@@ -126,7 +126,7 @@ fn proof(Worker { promise, stages, groups, target, .. }: &Worker) -> String {
     let (context, positions, share) = (promise.context.0, promise.positions.0, promise.share.0);
     let window = format!("Window<{context}, {positions}, {}, {share}>", promise.headroom);
     let pool = format!("Pool<{}, {}>", promise.pool.0, promise.page.0);
-    let (chunk, batch) = (target.chunk, target.sequences());
+    let (chunk, batch) = (target.chunk, bounded);
     let further = groups[1..].iter().map(|Group { keep, page_bytes, .. }| {
         format!("let it = Group::new(Keep::{keep:?}, it.promise(), {chunk:?}, {batch}, &{page_bytes:?}).prove(it);")
     });
