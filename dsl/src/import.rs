@@ -1,12 +1,13 @@
 //! Writes a model's spec from its `config.json`.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::path::Path;
 
 use crate::Diagnostics;
 use crate::check::MAX_NAME;
-use crate::config::{Argument, Block, Blocks, Config, ConfigError, Declared, Family, Files};
+use crate::config::{
+    Argument, Block, Blocks, Config, ConfigError, Declared, Family, Files, Naming,
+};
 use crate::model::{Hub, Layer};
 use crate::syntax::quoted;
 
@@ -49,8 +50,9 @@ pub fn import<'a>(
     refuse(blocks.model.faults.iter().chain(faults).chain(&declared.faults).cloned().collect())?;
 
     let path = Path::new("model.plim");
-    let unread = unread(&family, layers..layers + predictors);
-    let draft = draft(&blocks, unread, &family.tensors(&config), name, source);
+    let naming = Naming::new(&family, files.names);
+    let unread = naming.unread(layers..layers + predictors);
+    let draft = draft(&blocks, unread, &naming.tensors(&config), name, source);
     let spec = crate::format(path, draft.as_bytes())?;
     let models = crate::models(path, &mut |_| Ok(spec.clone().into()))?;
     refuse(models.iter().flat_map(|model| blocks.differences(model)).collect())?;
@@ -90,19 +92,6 @@ fn is_name(name: &str) -> bool {
 
 fn is_name_part(found: char) -> bool {
     found.is_ascii_alphanumeric() || "_-.".contains(found)
-}
-
-/// The line for the tensors that a text model does without, if there are any.
-fn unread(family: &Family, predictors: Range<usize>) -> Option<String> {
-    let layers = predictors.map(|layer| format!("{}.layers.{layer}.*", family.under()));
-    let predictors = family.predictor.map_or_else(|| layers.collect(), |own| vec![own.into()]);
-    let media = family.wrapper.iter().flat_map(|it| it.unread).map(|it| it.to_string()).collect();
-    let kinds: [(Vec<String>, _); 2] =
-        [(predictors, "multi-token prediction"), (media, "not for text")];
-    let (patterns, reasons): (Vec<_>, Vec<_>) =
-        kinds.into_iter().filter(|(patterns, _)| !patterns.is_empty()).unzip();
-    (!patterns.is_empty())
-        .then(|| format!("unread = {:?} # {}", patterns.concat(), reasons.join("; ")))
 }
 
 fn draft(

@@ -234,7 +234,7 @@ pub fn json(plan: &Plan, load: &Load) -> String {
 }
 
 fn worker_json(plan: &Plan, worker: &Worker, load: &Load) -> Value {
-    let Worker { role, target, replicas, promise, stages, groups } = worker;
+    let Worker { role, target, replicas, promise, stages, groups, .. } = worker;
     let device = |(index, Stage { layers, kv_per_token, budget }): (usize, &Stage)| {
         let total = worker.total(index).0;
         json!({

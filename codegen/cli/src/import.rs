@@ -20,6 +20,7 @@ pub struct Source {
     quantisation: Option<Vec<u8>>,
     /// Each tensor's type, if the weights are at hand.
     tensors: Option<BTreeMap<String, String>>,
+    names: Option<Vec<String>>,
     /// The repository's or the folder's name.
     title: String,
     pub place: Place,
@@ -59,6 +60,7 @@ impl Source {
             config: resolved.config.into(),
             quantisation: hub.quantisation(id, &resolved.commit)?,
             tensors: None,
+            names: hub.tensor_names(id, &resolved.commit)?,
             title: id.rsplit('/').next().unwrap_or(id).into(),
             place: Place::Hub(Hub { id: id.into(), revision: resolved.commit }),
         })
@@ -77,7 +79,8 @@ impl Source {
         let quantisation = beside.as_deref().map(read).transpose()?;
         // The weights may not all be there yet. If they are broken, start-up will say how.
         let tensors = is_own.then(|| tensor_types(&folder).ok()).flatten();
-        Ok(Source { config, quantisation, tensors, title, place: Place::Folder(folder) })
+        let names = tensors.as_ref().map(|tensors| tensors.keys().cloned().collect());
+        Ok(Source { config, quantisation, tensors, names, title, place: Place::Folder(folder) })
     }
 
     /// The model's spec.
@@ -87,7 +90,11 @@ impl Source {
             Place::Folder(_) => None,
         };
         let (quantisation, tensors) = (self.quantisation.as_deref(), self.tensors.as_ref());
-        Ok(import(Files { config: &self.config, quantisation, tensors }, name, hub)?)
+        Ok(import(
+            Files { config: &self.config, quantisation, tensors, names: self.names.as_deref() },
+            name,
+            hub,
+        )?)
     }
 }
 

@@ -1,10 +1,12 @@
 //! What a family's code does where its `config.json` says nothing. Only this module names families.
 
 mod known;
+mod naming;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use self::known::{FAMILIES, LATENT_EPSILON, LLAMA, WRAPPERS};
+pub(crate) use self::naming::Naming;
 use super::file::Config;
 use super::said::{Reading, Said, Term};
 use super::{ConfigError, missing};
@@ -74,12 +76,12 @@ pub(crate) struct Family {
     pub is_dense: fn(&Config, u32) -> Reading<bool>,
     names: Names,
     /// Tensors that only predict further tokens, if they are not further layers.
-    pub predictor: Option<&'static str>,
-    pub wrapper: Option<&'static Wrapper>,
+    predictor: Option<&'static str>,
+    wrapper: Option<&'static Wrapper>,
 }
 
 /// A multimodal checkpoint, of which the text model is served.
-pub(crate) struct Wrapper {
+struct Wrapper {
     model_type: &'static str,
     class: &'static str,
     /// The `model_type` of its `text_config`.
@@ -88,7 +90,7 @@ pub(crate) struct Wrapper {
     /// Beside the family's.
     names: Names,
     /// Its tensors for images and sound.
-    pub unread: &'static [&'static str],
+    unread: &'static [&'static str],
 }
 
 impl Family {
@@ -171,25 +173,6 @@ impl Family {
     pub fn moved(&self, kind: &str) -> Vec<(&'static str, &'static str)> {
         let own = self.moved.iter().filter(|it| it.0.is_empty() || it.0 == kind);
         own.map(|&(_, from, to)| (from, to)).collect()
-    }
-
-    /// What the text model's names start with.
-    pub fn under(&self) -> &'static str {
-        self.wrapper.map_or("model", |wrapper| wrapper.under)
-    }
-
-    /// The lines of a spec's `tensors` block. Quantised experts are saved one by one.
-    pub fn tensors(&self, config: &Config) -> Vec<String> {
-        let under = self.under();
-        let has_stacks = config.refusals("quantization_config.quant_method", &[json!("mxfp4")]);
-        let own = self.wrapper.map_or(&[][..], |wrapper| wrapper.names);
-        let own = own.iter().filter(|it| has_stacks.is_empty() || !it.0.starts_with("stacked"));
-        let line = |(key, name): &(&str, &str)| match *name {
-            "true" => format!("{key} = true"),
-            name => format!("{key} = {:?}", name.replace("{model}", under)),
-        };
-        let under = self.wrapper.map(|_| format!("under = {under:?}"));
-        under.into_iter().chain(self.names.iter().chain(own).map(line)).collect()
     }
 }
 

@@ -12,7 +12,7 @@ mod reading;
 mod said;
 
 pub(crate) use self::block::{Argument, Block};
-pub(crate) use self::families::Family;
+pub(crate) use self::families::{Family, Naming};
 pub(crate) use self::file::Config;
 pub use self::file::MAX_CONFIG_BYTES;
 pub(crate) use self::quantisation::Declared;

@@ -28,6 +28,8 @@ pub struct Files<'a> {
     pub quantisation: Option<&'a [u8]>,
     /// Each tensor's type, such as `BF16`, if the weights are at hand.
     pub tensors: Option<&'a BTreeMap<String, String>>,
+    /// Each tensor's name, if the weights or their index are.
+    pub names: Option<&'a [String]>,
 }
 
 /// A `config.json` alone.

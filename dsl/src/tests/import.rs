@@ -3,8 +3,10 @@
 use serde_json::{Value, json};
 
 use super::*;
+use crate::config::Files;
 use crate::import::{ImportError, import, name_from};
 use crate::model::{Ffn, Keys, Layer};
+use crate::tensors::Tensor;
 
 /// The spec of model `m`, from a file under `tests/reference` after `edit`.
 pub(super) fn imported(path: &str, edit: impl FnOnce(&mut Value)) -> Result<String, ImportError> {
@@ -172,6 +174,27 @@ fn a_file_that_transformers_saved_again_gives_the_same_spec() {
         });
         text["per_layer_config"] = json!({ "01": own, "03": own });
     });
+}
+
+#[test]
+fn a_fine_tunes_own_names_decide_its_prefix_and_whether_experts_are_stacked() {
+    let names = |family: &str, saved: &[&str]| {
+        let config = repository_file(&format!("tests/reference/{family}/config.json"));
+        let saved: Vec<_> = saved.iter().map(|name| name.to_string()).collect();
+        let files = Files { names: Some(&saved), ..Files::from(&config) };
+        model(import(files, "m", None).unwrap()).tensors
+    };
+    let apart = ["model.language_model.layers.2.mlp.experts.11.up_proj.weight"];
+    assert!(!names("qwen3_5_moe", &apart).has(Tensor::StackedGateUp));
+    assert!(
+        names("qwen3_moe", &["model.layers.0.mlp.experts.gate_up_proj"]).has(Tensor::StackedGateUp)
+    );
+    let gemma = names(
+        "gemma4",
+        &["text.model.embed_tokens.weight", "text.model.layers.0.experts.3.up_proj.qweight"],
+    );
+    assert_eq!(gemma.stem(Tensor::ExpertUp), "text.model.layers.{layer}.experts.{expert}.up_proj");
+    assert_eq!(gemma.stem(Tensor::FinalNorm), "text.model.norm");
 }
 
 #[test]

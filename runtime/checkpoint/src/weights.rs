@@ -128,15 +128,20 @@ fn is_pickle(name: &str) -> bool {
     [".bin", ".pt", ".pth", ".ckpt", ".pkl"].iter().any(|ending| name.ends_with(ending))
 }
 
-/// The shards that an index lists. Each must be a file beside it.
-pub(crate) fn indexed_shards(index: &Path) -> Result<BTreeSet<String>> {
+/// Each tensor that an index lists, and its shard.
+pub(crate) fn weight_map(index: &Path) -> Result<BTreeMap<String, String>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
     let text = fs::read(index).map_err(Error::io(index))?;
     let parsed: Index = serde_json::from_slice(&text).map_err(|e| Error::malformed(index, e))?;
-    let shards: BTreeSet<_> = parsed.weight_map.into_values().collect();
+    Ok(parsed.weight_map)
+}
+
+/// The shards that an index lists. Each must be a file beside it.
+pub(crate) fn indexed_shards(index: &Path) -> Result<BTreeSet<String>> {
+    let shards: BTreeSet<_> = weight_map(index)?.into_values().collect();
     match shards.iter().find(|name| name.contains(['/', '\\']) || !name.ends_with(".safetensors")) {
         Some(name) => {
             Err(Error::malformed(index, format!("{name:?} is not a shard in its folder")))

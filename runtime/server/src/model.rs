@@ -133,7 +133,7 @@ impl Deployment {
             path.exists().then(|| fs::read(&path).with_context(|| path.display().to_string()));
         let beside = beside.transpose()?;
         config::check(
-            Files { config: &bytes, quantisation: beside.as_deref(), tensors: None },
+            Files { config: &bytes, quantisation: beside.as_deref(), ..Files::default() },
             &spec,
         )?;
         let [embedding, head] =

@@ -71,3 +71,24 @@ fn an_h100_with_an_l40s_is_a_warning_that_fails_nothing() {
     assert!(found["ok"] == true && found["errors"] == json("[]"), "{found}");
     assert_eq!(found["warnings"][0]["code"], "no-hand-off");
 }
+
+#[test]
+fn large_models_fit_their_whole_contexts_with_weights_near_their_published_sizes() {
+    let published = [
+        ("gpt_oss_120b", 65_248_815_744_f64),
+        // Less the vision tower and its projector.
+        ("gemma3_27b", 2.0 * (27_432_406_640.0 - 423e6)),
+        // Less vision and multi-token prediction.
+        ("qwen3_5_35b", 71_903_655_008.0 - 2.0 * (447e6 + 845e6)),
+        // The main model's parameters, at a byte each.
+        ("deepseek_v3_2", 671e9),
+    ];
+    for (name, bytes) in published {
+        let plan = json(
+            &Shell::new()
+                .ok(&format!("plimsoll plan --json tests/fixtures/specs/large/{name}.plim")),
+        );
+        let share = plan["workers"][0]["weights_bytes"].as_f64().unwrap() / bytes;
+        assert!((share - 1.0).abs() < 0.02, "{name}: {share}");
+    }
+}

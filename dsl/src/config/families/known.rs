@@ -98,7 +98,7 @@ const FULL_ROPE: (&str, &str, &str) =
 const SLIDING_ROPE: (&str, &str, &str) =
     ("sliding_attention", "rope_parameters", "rope_parameters.sliding_attention");
 
-const STACKS: Names = &[
+pub(super) const STACKS: Names = &[
     ("stacked_gate_up", "{model}.layers.{layer}.mlp.experts.gate_up_proj"),
     ("stacked_down", "{model}.layers.{layer}.mlp.experts.down_proj"),
 ];
@@ -265,6 +265,9 @@ pub(super) const FAMILIES: &[Family] = &[
             ("router", "{model}.layers.{layer}.router.proj"),
             ("stacked_gate_up", "{model}.layers.{layer}.experts.gate_up_proj"),
             ("stacked_down", "{model}.layers.{layer}.experts.down_proj"),
+            ("expert_gate", "{model}.layers.{layer}.experts.{expert}.gate_proj"),
+            ("expert_up", "{model}.layers.{layer}.experts.{expert}.up_proj"),
+            ("expert_down", "{model}.layers.{layer}.experts.{expert}.down_proj"),
             ("shared_gate", "{model}.layers.{layer}.mlp.gate_proj"),
             ("shared_up", "{model}.layers.{layer}.mlp.up_proj"),
             ("shared_down", "{model}.layers.{layer}.mlp.down_proj"),
@@ -331,7 +334,7 @@ pub(super) const WRAPPERS: &[Wrapper] = &[
         text: "gemma3_text",
         under: "language_model.model",
         names: &[("head", "language_model.lm_head")],
-        unread: &["vision_tower.*", "multi_modal_projector.*"],
+        unread: &["*vision_tower.*", "*multi_modal_projector.*"],
     },
     Wrapper {
         model_type: "kimi_k25",
@@ -339,7 +342,7 @@ pub(super) const WRAPPERS: &[Wrapper] = &[
         text: "kimi_k2",
         under: "language_model.model",
         names: &[("head", "language_model.lm_head")],
-        unread: &["vision_tower.*", "mm_projector.*"],
+        unread: &["*vision_tower.*", "*mm_projector.*"],
     },
     Wrapper {
         model_type: "gemma4",

@@ -16,7 +16,7 @@ use self::cache::Repo;
 use self::client::{Client, Found, RemoteFile};
 use self::environment::Environment;
 use self::transport::Tries;
-use crate::weights::{INDEX, SINGLE, indexed_shards, shard_names};
+use crate::weights::{INDEX, SINGLE, indexed_shards, shard_names, weight_map};
 use crate::{CONFIG, EXTRAS, Error, Result, TOKENIZER, TOOL_TEMPLATE};
 
 /// A model hub and the cache of what came from it.
@@ -60,6 +60,16 @@ impl Hub {
         }
         let path = snapshot.file(crate::QUANTISATION)?;
         path.map(|path| fs::read(&path).map_err(Error::io(&path))).transpose()
+    }
+
+    /// The names of a commit's tensors, if it has an index of them that can be had.
+    #[doc(hidden)]
+    pub fn tensor_names(&self, id: &str, commit: &str) -> Result<Option<Vec<String>>> {
+        let snapshot = self.pin(id, commit)?;
+        // A spec can be written without them, and start-up names any tensor that it then misses.
+        let index = snapshot.look_up(INDEX, Tries::One).and_then(|_| snapshot.file(INDEX));
+        let names = |index: PathBuf| Ok(weight_map(&index)?.into_keys().collect());
+        index.ok().flatten().map(names).transpose()
     }
 
     /// The folder of a checkpoint, after downloading whatever the cache lacks. A commit that has

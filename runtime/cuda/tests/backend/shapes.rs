@@ -86,6 +86,28 @@ fn glm_5_3s_kernels_match_the_evaluator() {
 }
 
 #[test]
+fn sinks_delta_nets_and_the_widest_heads_match_the_evaluator_at_real_shapes() {
+    isolated(&[], || {
+        for (name, layers) in [("gpt_oss_120b", 0..1), ("qwen3_5_35b", 2..4), ("gemma4_26b", 5..6)]
+        {
+            let mut model = models(&format!("tests/fixtures/specs/large/{name}.plim")).remove(0);
+            (model.layers, model.vocab) = (model.layers[layers].to_vec(), 4_001);
+            for layer in &mut model.layers {
+                let Ffn::Experts(experts) = &mut layer.ffn else { panic!("{name} has experts") };
+                (experts.count, experts.active) = (3, 2);
+            }
+            let capacity = capacity::<131_072, 131_072, 16, Roomy>();
+            passes_selftest(
+                &model,
+                &Target { batch: 4, ..shipped(&capacity) },
+                capacity,
+                Depth::StartUp,
+            );
+        }
+    });
+}
+
+#[test]
 fn a_model_too_large_to_evaluate_whole_has_each_distinct_layer_taken_alone() {
     isolated(&[], || {
         let (model, capacity) = (family("glm_moe_dsa"), small::<Roomy>());

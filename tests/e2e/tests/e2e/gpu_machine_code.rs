@@ -139,3 +139,10 @@ fn llama_1b_and_8b_use_tensor_cores_and_wide_loads_and_never_spill() {
 fn glm_5_3_uses_tensor_cores_and_wide_loads_and_never_spills() {
     check("glm-5-3/deployment.plim", &[90]);
 }
+
+#[test]
+fn the_large_models_use_tensor_cores_and_wide_loads_and_never_spill() {
+    for name in ["gpt_oss_120b", "qwen3_5_35b", "gemma3_27b", "gemma4_26b", "deepseek_v3_2"] {
+        check(&format!("../tests/fixtures/specs/large/{name}.plim"), &[90]);
+    }
+}
