@@ -28,7 +28,7 @@ pub fn emit(plan: &Plan) -> Result<TokenStream, String> {
 /// The same, with backends that run `emitted` and a self-test that holds them to `meant`.
 pub fn emit_graphs(plan: &Plan, emitted: &Graph, meant: &Graph) -> Result<TokenStream, String> {
     let json = serde_json::to_string(meant).map_err(|error| error.to_string())?;
-    let modules = plan.workers.iter().map(|worker| module(worker, emitted, &json));
+    let modules = plan.workers.iter().map(|worker| module(plan, worker, emitted, &json));
     let modules = modules.collect::<Result<Vec<_>, _>>()?;
     let (agreement, workers) = match &plan.workers[..] {
         [prefill, decode] => {
@@ -89,7 +89,7 @@ pub fn emit_graphs(plan: &Plan, emitted: &Graph, meant: &Graph) -> Result<TokenS
 }
 
 /// A module, named after the worker's role, with its proof and `static WORKER`.
-fn module(worker: &Worker, graph: &Graph, meant: &str) -> Result<TokenStream, String> {
+fn module(plan: &Plan, worker: &Worker, graph: &Graph, meant: &str) -> Result<TokenStream, String> {
     let is_cuda = matches!(worker.target.processor, Processor::Cuda { .. });
     let backend = if is_cuda {
         let loader = cuda::loader(graph, &worker.target)?;
@@ -103,6 +103,7 @@ fn module(worker: &Worker, graph: &Graph, meant: &str) -> Result<TokenStream, St
         [context.0, positions.0, headroom, share.0, pool.0, page.0].map(Literal::u64_unsuffixed);
     let devices = devices(&worker.stages);
     let pages = format!("{:?}", PageKind::of(&worker.target));
+    let [tools, reasoning] = [plan.formats.tools, plan.formats.reasoning].map(option);
     let proof = quote! {
         Fits::<
             Window<#context, #positions, #headroom, #share>,
@@ -115,12 +116,12 @@ fn module(worker: &Worker, graph: &Graph, meant: &str) -> Result<TokenStream, St
     Ok(quote! {
         #[allow(clippy::all, clippy::pedantic)]
         mod #name {
-            use ::plimsoll::__private::{Loaded, Weights, Worker};
+            use ::plimsoll::__private::{Formats, Loaded, Weights, Worker};
             use ::plimsoll::capacity::{Capacity, Device, Fits, Pool, Window};
 
             const CAPACITY: Capacity = #proof;
 
-            pub static WORKER: Worker = Worker { capacity: CAPACITY, cuda: #is_cuda, pages: #pages, graph: #meant, load };
+            pub static WORKER: Worker = Worker { capacity: CAPACITY, cuda: #is_cuda, pages: #pages, graph: #meant, formats: Formats { tools: #tools, reasoning: #reasoning }, load };
 
             fn load(weights: &Weights, threads: Option<usize>) -> Loaded {
                 let backend = #backend;

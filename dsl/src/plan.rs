@@ -17,8 +17,35 @@ pub struct Plan {
     /// How long an unused prefix stays cached, in seconds; `None` turns the cache off.
     pub prefix_cache: Option<u64>,
     pub redact: Vec<Redact>,
+    pub formats: Formats,
     /// One `Role::Worker`, or `Role::Prefill` and then `Role::Decode`.
     pub workers: Vec<Worker>,
+}
+
+/// How the model writes calls and reasoning. What is `None` is guessed from its chat template.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Formats {
+    pub tools: Option<&'static str>,
+    pub reasoning: Option<&'static str>,
+}
+
+impl Formats {
+    pub const TOOLS: [&str; 13] = [
+        "deepseek_v3",
+        "deepseek_v31",
+        "deepseek_v32",
+        "gemma4",
+        "glm",
+        "harmony",
+        "hermes",
+        "kimi_k2",
+        "llama3",
+        "mistral",
+        "mistral_list",
+        "phi4_mini",
+        "qwen3_coder",
+    ];
+    pub const REASONING: [&str; 5] = ["gemma4", "harmony", "mistral", "none", "think"];
 }
 
 /// One process and its pool.

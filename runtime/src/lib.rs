@@ -30,7 +30,7 @@ pub mod __private {
     pub use plimsoll_cpu as cpu;
     #[cfg(feature = "cuda")]
     pub use plimsoll_cuda as cuda;
-    pub use plimsoll_server::deployment::{Loaded, Work, Worker, Workers};
+    pub use plimsoll_server::deployment::{Formats, Loaded, Work, Worker, Workers};
 }
 
 #[cfg(feature = "cuda")]

@@ -56,6 +56,9 @@ pub(super) fn deployment(
     let redact = fields.or("redact", Vec::new(), |list| {
         list.list(|item| item.choice(&Redact::ALL.map(|kind| (kind.name(), kind))))
     });
+    let tool_format = fields.or("tool_format", None, |field| format(field, &Formats::TOOLS));
+    let reasoning_format =
+        fields.or("reasoning_format", None, |field| format(field, &Formats::REASONING));
     for kind in ["tenant", "worker", "prefill", "decode"] {
         chain.iter().for_each(|block| check_plain(&inner(block, kind), report));
     }
@@ -104,6 +107,7 @@ pub(super) fn deployment(
         tenant: tenant?,
         prefix_cache: prefix_cache?,
         redact: redact?,
+        formats: Formats { tools: tool_format?, reasoning: reasoning_format? },
         workers,
     })
 }
@@ -138,6 +142,12 @@ fn page(field: Field) -> Option<Tokens> {
         page @ Tokens(16 | 32 | 64 | 128 | 256) => Some(page),
         _ => field.must_be("16, 32, 64, 128 or 256 tokens"),
     }
+}
+
+/// One of `names`, or `auto`, by which a deployment undoes what the one that it extends has named.
+fn format(field: Field, names: &[&'static str]) -> Option<Option<&'static str>> {
+    let named = names.iter().map(|&name| (name, Some(name)));
+    field.choice(&Vec::from_iter([("auto", None)].into_iter().chain(named)))
 }
 
 fn prefix_cache(field: Field) -> Option<Option<u64>> {

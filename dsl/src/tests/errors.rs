@@ -64,6 +64,7 @@ const MISTAKES: &[(&str, &str, Kind, &str)] = &[
     (CPU, "h100 * 2", Kind::Missing, "`parallel = pipeline`"),
     ("hidden", "vocab = 64 hidden", Kind::Duplicate, "`vocab` appears twice"),
     ("worker {", "redact = [email, email] worker {", Kind::Duplicate, "twice"),
+    ("worker {", "tool_format = xml worker {", Kind::Value, "`qwen3_coder`"),
     ("576", "577", Kind::Value, "multiple of 32"),
     ("0123456789abcdef0123456789abcdef01234567", "main", Kind::Value, "40 hexadecimal"),
     ("owner/small", "../small", Kind::Value, "hub id"),

@@ -77,6 +77,7 @@ fn pools_in_every_unit_are_whole_pages() {
 fn every_deployment_key_reaches_the_plan() {
     let keys = r#"served_as = ["a \"b\"", "c\\d"] page = 64 tokens headroom = 2 windows
         prefix_cache = 1.5 hours redact = [phone, api_key]
+        tool_format = qwen3_coder reasoning_format = auto
         tenant { kv_share = 12.5%  running = 8  queued = 0 }
         worker { replicas = 3 reserve = 1 GiB"#;
     let chat = plan(&edited(&[
@@ -88,6 +89,7 @@ fn every_deployment_key_reaches_the_plan() {
         (chat.prefix_cache, &chat.redact[..]),
         (Some(5_400), &[Redact::Phone, Redact::ApiKey][..])
     );
+    assert_eq!((chat.formats.tools, chat.formats.reasoning), (Some("qwen3_coder"), None));
     assert_eq!((chat.tenant.running, chat.tenant.queued), (Some(8), Some(0)));
     let worker = &chat.workers[0];
     assert_eq!(

@@ -4,6 +4,7 @@ use plimsoll_capacity::{Agreement, Capacity};
 use plimsoll_checkpoint::Weights;
 use plimsoll_engine::backend::Backend;
 pub use plimsoll_ir::Work;
+pub use plimsoll_text::Formats;
 
 /// A compiled deployment.
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +50,8 @@ pub struct Worker {
     pub pages: &'static str,
     /// The op graph that its backend is held to, as JSON.
     pub graph: &'static str,
+    /// The formats of calls and reasoning that the spec names.
+    pub formats: Formats<'static>,
     /// Allocates everything and loads the weights. It takes the number of threads, or `None` for
     /// as many as the process may use.
     pub load: fn(&Weights, Option<usize>) -> Loaded,
@@ -56,3 +59,21 @@ pub struct Worker {
 
 /// A backend, or why it could not start.
 pub type Loaded = Result<Box<dyn Backend>, Box<dyn std::error::Error + Send + Sync>>;
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use plimsoll_dsl::plan;
+
+    use super::Formats;
+
+    #[test]
+    fn a_spec_can_name_every_format_and_no_other() {
+        assert_eq!(BTreeSet::from_iter(Formats::tool_names()), plan::Formats::TOOLS.into());
+        assert_eq!(
+            BTreeSet::from_iter(Formats::reasoning_names()),
+            plan::Formats::REASONING.into()
+        );
+    }
+}

@@ -210,8 +210,9 @@ impl Deployment {
     ) -> Result<Model> {
         let chat_template = options.chat_template.clone();
         let text_options = plimsoll_text::Options { chat_template, redact: self.redact };
+        let formats = self.worker(options.role)?.formats;
         let (text, engine) = beside(
-            || Text::load_with(dir, &text_options, tool_file),
+            || Text::load_with(dir, &text_options, formats, tool_file),
             || self.engine(self.backend(weights, options)?, weights, options),
         );
         weights.check_unchanged()?;

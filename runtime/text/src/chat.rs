@@ -41,6 +41,10 @@ impl Role {
         Role::ALL.into_iter().find(|role| role.name() == name)
     }
 
+    pub(crate) fn instructs(self) -> bool {
+        matches!(self, Role::System | Role::Developer)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Role::System => "system",

@@ -101,6 +101,13 @@ mod tests {
     }
 
     #[test]
+    fn an_added_word_is_spelt_as_the_other_tokens_are() {
+        let tokenizer = Checkpoint::byte_fallback().load().tokenizer;
+        let id = tokenizer.id("▁▁").unwrap();
+        assert_eq!(joined(&tokenizer, Detokenizer::continuation(), &[id]), "  ");
+    }
+
+    #[test]
     fn the_added_first_space_is_dropped_from_a_reply_but_not_from_a_continuation() {
         let tokenizer = Checkpoint::byte_fallback().load().tokenizer;
         let ids = tokenizer.encode("a b", 99).unwrap();

@@ -24,7 +24,10 @@ pub enum TextError {
     FarTooLong { counted: usize, window: usize },
     #[error("the tokenizer failed: {0}")]
     Tokenizer(String),
-    #[error("this model has no chat template; the server's --chat-template can supply one")]
+    #[error(
+        "this model has no chat template; start the server with --chat-template and a Jinja file, \
+         or send a raw prompt"
+    )]
     NoTemplate,
     #[error("the chat template refused these messages: {0}")]
     Template(String),

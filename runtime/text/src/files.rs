@@ -69,7 +69,8 @@ impl Files {
         };
         let [tokenizer, config, special, template, template_json, generation, model] = FILES;
         Ok(Files {
-            tokenizer: text(tokenizer)?.ok_or_else(|| failed(tokenizer, "no such file".into()))?,
+            tokenizer: text(tokenizer)?
+                .ok_or_else(|| failed(tokenizer, missing_tokenizer(folder)))?,
             tokenizer_config: json(config)?,
             special_tokens_map: json(special)?,
             template: text(template)?,
@@ -118,6 +119,9 @@ impl Files {
             defaults.temperature = Some(0.0);
         }
         let (file, listed) = match &self.generation["eos_token_id"] {
+            Value::Null if self.model["eos_token_id"].is_null() => {
+                ("config.json", &self.model["text_config"]["eos_token_id"])
+            }
             Value::Null => ("config.json", &self.model["eos_token_id"]),
             listed => ("generation_config.json", listed),
         };
@@ -132,6 +136,23 @@ impl Files {
         defaults.eos.dedup();
         Ok(defaults)
     }
+}
+
+/// Why there is no `tokenizer.json`, and how to make one from what there is.
+fn missing_tokenizer(folder: &Path) -> String {
+    let config = fs::read_to_string(folder.join("tokenizer_config.json")).unwrap_or_default();
+    let is_tiktoken = folder.join("tiktoken.model").exists() || config.contains("TikToken");
+    let recipe = match is_tiktoken {
+        true => {
+            "transformers.integrations.tiktoken.convert_tiktoken_to_fast(tokenizer.model, FOLDER)"
+        }
+        false => "tokenizer.save_pretrained(FOLDER)",
+    };
+    format!(
+        "no such file, and no other form of tokenizer is read. Load the checkpoint's tokenizer \
+         with transformers' AutoTokenizer, write the file with `{recipe}`, and put it in the \
+         folder that --weights names"
+    )
 }
 
 #[cfg(test)]
@@ -184,10 +205,10 @@ mod tests {
         // The second message is the system prompt that offers the tools.
         assert_eq!(said(listed("Action: {{ tools }}").load()), ["1 plain", "2 plain"]);
         assert_eq!(said(listed("{% if %}").load()), ["1 plain", "2 plain"]);
-        let needy =
-            "{{ raise_exception('') if not tools }}<tool_call> tool_calls {{ messages | length }}";
+        let needy = "{{ raise_exception('') if not tools }}<tool_call> {{ tools[0].function.name }} \
+            {{ messages | length }}";
         let twice = Chat { messages: [&chat.messages[..]; 2].concat(), ..chat.clone() };
-        assert_eq!(fixtures::rendered(&listed(needy).load(), &twice), "<tool_call> tool_calls 2");
+        assert_eq!(fixtures::rendered(&listed(needy).load(), &twice), "<tool_call> clock 2");
 
         let filed = listed(&own).with("chat_template.jinja", "file");
         assert_eq!(said(filed.load()), ["file", "file"]);
@@ -196,6 +217,23 @@ mod tests {
             said(filed.with(super::TOOL_TEMPLATE, &own).load()),
             ["file", "<tool_call> clock"]
         );
+    }
+
+    #[test]
+    fn a_multimodal_checkpoints_end_token_is_its_text_models() {
+        let config = r#"{"text_config": {"eos_token_id": [5]}}"#;
+        assert_eq!(Checkpoint::byte_level().with("config.json", config).load().defaults.eos[0], 5);
+    }
+
+    #[test]
+    fn a_checkpoint_without_a_tokenizer_file_is_told_how_to_make_one() {
+        let checkpoint = Checkpoint::byte_level();
+        std::fs::remove_file(checkpoint.path().join("tokenizer.json")).unwrap();
+        let error = |it: &Checkpoint| Text::load(it.path(), &Options::default()).err().unwrap();
+        assert!(error(&checkpoint).to_string().contains("save_pretrained"));
+        let config = r#"{"tokenizer_class": "TikTokenTokenizer"}"#;
+        let checkpoint = checkpoint.with("tokenizer_config.json", config);
+        assert!(error(&checkpoint).to_string().contains("convert_tiktoken_to_fast"));
     }
 
     #[test]

@@ -9,9 +9,12 @@ use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 use crate::vocabulary::byte_of;
-use crate::{Chat, Options, Text, Tool};
+use crate::{Chat, Delta, Detokenizer, Formats, Grammar, Options, ReplyParser, Text, Tool};
 
 pub const WINDOW: usize = 4_096;
+
+/// More than the tokenizers have, as in real models.
+pub const VOCAB: u32 = 300;
 
 /// ChatML, with no place for tools.
 pub const PLAIN: &str = "{% for m in messages %}\
@@ -28,9 +31,18 @@ impl Checkpoint {
     }
 
     pub fn byte_level_with(added: &[&str]) -> Checkpoint {
+        Checkpoint::with_added(added, &[])
+    }
+
+    pub fn with_special(markers: &[&str]) -> Checkpoint {
+        Checkpoint::with_added(&[], markers)
+    }
+
+    fn with_added(added: &[&str], special: &[&str]) -> Checkpoint {
         let bytes = ('!'..='\u{143}').filter(|&c| byte_of(c).is_some_and(|byte| byte != 4));
         let words = bytes.map(String::from).chain(["ab", "Ġa", "ĊĊ", "\":"].map(String::from));
-        let special = ["<|im_start|>", "<|im_end|>", "<|user|>"].map(|marker| token(marker, true));
+        let special = ["<|im_start|>", "<|im_end|>", "<|user|>"].iter().chain(special);
+        let special = special.map(|marker| token(marker, true));
         let added: Vec<Value> =
             added.iter().map(|marker| token(marker, false)).chain(special).collect();
         let stage = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
@@ -46,7 +58,7 @@ impl Checkpoint {
     }
 
     /// As SentencePiece's: a space and `<s>` go first, and merges can reach `<s>`. `<e>` absorbs the
-    /// white space around it.
+    /// white space around it, and two spaces are an added word.
     pub fn byte_fallback() -> Checkpoint {
         let pieces = ["<unk>", "<s>", "▁", "a", "b", "▁a", "<", "s", ">", "<s"].map(String::from);
         let words = pieces.into_iter().chain((0..=255).map(|byte| format!("<0x{byte:02X}>")));
@@ -54,7 +66,7 @@ impl Checkpoint {
         (end["lstrip"], end["rstrip"]) = (true.into(), true.into());
         let sequence = json!({"Sequence": {"id": "A", "type_id": 0}});
         let tokenizer = json!({
-            "added_tokens": [token("<unk>", true), token("<s>", true), end],
+            "added_tokens": [token("<unk>", true), token("<s>", true), end, token("▁▁", false)],
             "pre_tokenizer":
                 {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false},
             "post_processor": {
@@ -107,6 +119,10 @@ impl Checkpoint {
         Text::load(self.path(), &options).unwrap()
     }
 
+    pub fn load_as(&self, formats: Formats) -> Text {
+        Text::load_with(self.path(), &Options::default(), formats, true).unwrap()
+    }
+
     /// The `tokenizers` crate's own pipeline, which transformers uses.
     pub fn reference(&self) -> tokenizers::Tokenizer {
         tokenizers::Tokenizer::from_file(self.path().join("tokenizer.json")).unwrap()
@@ -132,6 +148,42 @@ pub fn tool(name: &str, parameters: Value) -> Tool {
 /// The prompt as the model reads it.
 pub fn rendered(text: &Text, chat: &Chat) -> String {
     text.tokenizer.decode(&text.encode_chat(chat, WINDOW).unwrap())
+}
+
+pub fn allowed(grammar: &mut Grammar) -> Vec<u32> {
+    let mut mask = vec![0; VOCAB.div_ceil(32) as usize];
+    grammar.mask(&mut mask).unwrap();
+    (0..mask.len() as u32 * 32).filter(|id| mask[*id as usize / 32] >> (id % 32) & 1 == 1).collect()
+}
+
+/// Whether the masks allow this reply, and then its end.
+pub fn follows(text: &Text, mut grammar: Grammar, reply: &[u32]) -> bool {
+    let follows = |id: &u32| allowed(&mut grammar).contains(id) && grammar.accept(*id).is_ok();
+    reply.iter().all(follows) && allowed(&mut grammar).contains(&text.defaults.eos[0])
+}
+
+/// A reply as a server reads it. Its text is held back until `cuts` lets it go after some token.
+pub fn read(
+    text: &Text,
+    mut parser: ReplyParser,
+    reply: &[u32],
+    shows_special: bool,
+    mut cuts: impl FnMut(u32) -> bool,
+) -> Delta {
+    let plain = Detokenizer::continuation();
+    let mut detokenizer = if shows_special { plain.with_special() } else { plain };
+    let (mut held, mut delta) = (String::new(), Delta::default());
+    for &id in reply {
+        let before = held.len();
+        detokenizer.push(&text.tokenizer, id, &mut held);
+        parser.note(id, &held[before..]);
+        if cuts(id) {
+            parser.push(&std::mem::take(&mut held), &mut delta);
+        }
+    }
+    parser.push(&held, &mut delta);
+    parser.finish(&mut delta);
+    delta
 }
 
 /// Runs a property on the same cases every time.

@@ -2,16 +2,19 @@
 //!
 //! This crate knows neither HTTP nor the engine, and reads files only in [`Text::load`].
 
+mod branches;
 mod chat;
 mod detokenize;
 mod error;
 mod files;
+mod format;
 mod grammar;
 mod redact;
 mod reply;
 mod seal;
 mod stop;
 mod template;
+mod thinking;
 mod tokenizer;
 mod vocabulary;
 
@@ -19,20 +22,24 @@ mod vocabulary;
 mod fixtures;
 
 use std::path::Path;
+use std::sync::Arc;
 
 pub use chat::{Chat, Message, PastCall, Role, Tool};
 pub use detokenize::Detokenizer;
 pub use error::{LoadError, TextError};
 pub use files::{Defaults, FILES};
+pub use format::{Formats, ToolFormat};
 pub use grammar::{Calls, Compiler, Grammar, Language, Lexicon, Shape, Source};
-pub use reply::{Delta, ReplyParser, Thinking, ToolCall, ToolFormat};
+pub use reply::{Delta, ReplyParser, Thinking, ToolCall};
 pub use stop::{StopScanner, Stops};
 pub use template::EFFORTS;
 pub use tokenizer::Tokenizer;
 
 use files::Files;
+use format::{CallFormat, Pattern, ReasoningFormat};
 use grammar::Local;
 use redact::Redactor;
+use reply::Syntax;
 use template::Template;
 
 /// What a deployment changes about its checkpoint's text handling.
@@ -51,6 +58,9 @@ pub struct Text {
     template: Option<Template>,
     /// For conversations that offer tools, if the checkpoint has another template for those.
     tool_template: Option<Template>,
+    calls: &'static CallFormat,
+    reasoning: Option<&'static ReasoningFormat>,
+    syntax: Arc<Syntax>,
     redactor: Redactor,
     compiler: Local,
 }
@@ -58,12 +68,18 @@ pub struct Text {
 impl Text {
     /// Loads a checkpoint folder's [`FILES`], of which only `tokenizer.json` is required.
     pub fn load(folder: &Path, options: &Options) -> Result<Text, LoadError> {
-        Text::load_with(folder, options, true)
+        Text::load_with(folder, options, Formats::default(), true)
     }
 
-    /// [`Text::load`], perhaps without the template for tools that has a file of its own.
+    /// [`Text::load`] with the formats that a spec names, and perhaps without the template for tools
+    /// that has a file of its own.
     #[doc(hidden)]
-    pub fn load_with(folder: &Path, options: &Options, tool_file: bool) -> Result<Text, LoadError> {
+    pub fn load_with(
+        folder: &Path,
+        options: &Options,
+        formats: Formats,
+        tool_file: bool,
+    ) -> Result<Text, LoadError> {
         let files = Files::read(folder, tool_file)?;
         let given = options.chat_template.clone().map(|source| [Some(source), None]);
         let [source, for_tools] = given.unwrap_or_else(|| files.chat_templates());
@@ -72,26 +88,38 @@ impl Text {
         let named: Vec<&str> = special.iter().map(|(_, marker)| marker.as_str()).collect();
         let tokenizer = Tokenizer::parse(&files.tokenizer, &sources, &named)
             .map_err(|reason| LoadError::new(folder.join("tokenizer.json").display(), reason))?;
+        let reasoning = formats.of_reasoning(&sources)?;
         let compile = |source: Option<String>, name| {
-            let template = source.map(|source| Template::compile(&source, &special, &tokenizer));
-            template.transpose().map_err(|reason| LoadError::new(name, reason))
+            let Some(source) = source else { return Ok(None) };
+            let calls = formats.of_calls(&source)?;
+            let template = Template::compile(&source, &special, &tokenizer, calls, reasoning);
+            template.map(Some).map_err(|reason| LoadError::new(name, reason))
         };
         let template = compile(source, "the chat template")?;
         let tool_template = match compile(for_tools, "the chat template for tools") {
             own if template.is_none() => own?,
-            Ok(own) => own.filter(|own| own.offers_tools),
+            Ok(own) => own.filter(Template::shows_tools),
             Err(error) => {
                 tracing::warn!(%error, "conversations with tools take the default template");
                 None
             }
         };
+        let calls = match tool_template.as_ref().or(template.as_ref()) {
+            Some(template) => template.format,
+            None => formats.of_calls("")?.unwrap_or(CallFormat::DEFAULT),
+        };
+        let mut defaults = files.defaults(&tokenizer)?;
+        defaults.eos = ends(defaults.eos, calls, reasoning, &tokenizer);
         Ok(Text {
-            defaults: files.defaults(&tokenizer)?,
             redactor: Redactor::new(options.redact)?,
             compiler: Local::default(),
+            syntax: Syntax::new(calls, reasoning, &tokenizer).into(),
+            defaults,
             tokenizer,
             template,
             tool_template,
+            calls,
+            reasoning,
         })
     }
 
@@ -123,11 +151,6 @@ impl Text {
         self.tokenizer.encode_pieces(seal::pieces(&rendered, self.tokenizer.controls()), window)
     }
 
-    /// The tokens that end the reasoning which a prompt has opened.
-    pub fn end_of_reasoning(&self) -> Result<Vec<u32>, TextError> {
-        self.tokenizer.encode(reply::END_THINK, usize::MAX)
-    }
-
     /// The template's own word for a level of `reasoning_effort`, or for the nearest that it knows.
     /// `None` if it knows none.
     pub fn reasoning_effort<'a>(&self, asked: &'a str) -> Option<&'a str> {
@@ -136,12 +159,7 @@ impl Text {
 
     /// How this model writes tool calls.
     pub fn tool_format(&self) -> ToolFormat {
-        self.template(true).and_then(|template| template.tools).unwrap_or(ToolFormat::Qwen)
-    }
-
-    /// Whether the model can reason before it answers, in `<think>` and `</think>`.
-    pub fn reasons(&self) -> bool {
-        self.template_mentions(reply::END_THINK)
+        ToolFormat(self.calls.name)
     }
 
     /// Whether the chat template's source holds this text, such as a variable's name.
@@ -149,14 +167,10 @@ impl Text {
         self.template.iter().chain(&self.tool_template).any(|it| it.source.contains(text))
     }
 
-    /// Whether a reply to this encoded conversation starts with reasoning.
-    pub fn thinking_after(&self, prompt: &[u32]) -> Thinking {
-        if !self.reasons() {
-            return Thinking::No;
-        }
-        // Enough for a marker and some white space, even at one byte a token.
-        let tail = &prompt[prompt.len().saturating_sub(16)..];
-        Thinking::after(&self.tokenizer.decode(tail))
+    /// The parser of a reply to a conversation.
+    #[doc(hidden)]
+    pub fn parser(&self, thinking: Thinking) -> ReplyParser {
+        ReplyParser::new(self.syntax.clone(), thinking)
     }
 
     /// What a [`Compiler`] needs to know of a model with `vocab` logits.
@@ -178,4 +192,21 @@ impl Text {
     fn template(&self, has_tools: bool) -> Option<&Template> {
         self.tool_template.as_ref().filter(|_| has_tools).or(self.template.as_ref())
     }
+}
+
+/// The tokens that end a reply: the checkpoint's and the formats' own, but not the one that only
+/// ends its reasoning.
+fn ends(
+    mut listed: Vec<u32>,
+    calls: &CallFormat,
+    reasoning: Option<&ReasoningFormat>,
+    tokenizer: &Tokenizer,
+) -> Vec<u32> {
+    let own = calls.ends.iter().chain(reasoning.iter().flat_map(|format| format.ends));
+    listed.extend(own.filter_map(|marker| tokenizer.id(marker)));
+    let close = reasoning.and_then(|format| tokenizer.id(Pattern::new(format.close).anchor()?));
+    listed.retain(|&id| Some(id) != close);
+    listed.sort_unstable();
+    listed.dedup();
+    listed
 }

@@ -7,11 +7,12 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::sync::LazyLock;
 
 use regex::Regex;
 
 /// Unicode noncharacters. In users' text, each of the first two becomes `ESCAPE` and a stand-in.
-const SEAL: char = '\u{fdd0}';
+pub(crate) const SEAL: char = '\u{fdd0}';
 const ESCAPE: char = '\u{fdd1}';
 const FOR_SEAL: char = '\u{fdd2}';
 const FOR_ESCAPE: char = '\u{fdd3}';
@@ -58,6 +59,18 @@ impl Controls {
     pub fn find(&self, text: &str) -> Option<(usize, &Control)> {
         text.char_indices().find_map(|(at, _)| Some((at, self.starting(&text[at..])?)))
     }
+
+    /// `text` with a seal before each of its markers that is `wanted`. It must not be a user's.
+    pub fn sealed(&self, mut text: &str, mut wanted: impl FnMut(&Control) -> bool) -> String {
+        let mut sealed = String::new();
+        while let Some((at, control)) = self.find(text) {
+            sealed.push_str(&text[..at]);
+            sealed.extend(wanted(control).then_some(SEAL));
+            sealed.push_str(&control.marker);
+            text = &text[at + control.marker.len()..];
+        }
+        sealed + text
+    }
 }
 
 /// Seals the markers that a template writes.
@@ -91,8 +104,10 @@ pub(crate) fn template(source: &str, controls: &Controls) -> String {
     sealed.push_str(&source[done..]);
 
     // `'<|' + message.role + '|>'` is the template's too, since a role is one of a few fixed words.
-    let by_role = Regex::new(r#"(?-u)<\|(['"]\s*[+~]|\{\{-?)\s*[\w.\['"]*\brole\b"#);
-    by_role.expect("a fixed pattern").replace_all(&sealed, format!("{SEAL}$0")).into_owned()
+    static BY_ROLE: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"(?-u)<\|(['"]\s*[+~]|\{\{-?)\s*[\w.\['"]*\brole\b"#).expect("a fixed pattern")
+    });
+    BY_ROLE.replace_all(&sealed, format!("{SEAL}$0")).into_owned()
 }
 
 /// Makes users' text free of seals, in a way that [`pieces`] undoes.

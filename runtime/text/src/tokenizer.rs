@@ -4,6 +4,7 @@
 //! kept as text, and so that a character without a token is an error instead of a gap.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -13,7 +14,7 @@ use tokenizers::{
     PostProcessor, PostProcessorWrapper, PreTokenizer, PreTokenizerWrapper, Token,
 };
 
-use crate::reply::MARKERS;
+use crate::format::TEXT_MARKERS;
 use crate::seal::{Control, Controls, Piece};
 use crate::vocabulary::{Kind, Spelling, Vocabulary};
 use crate::{Detokenizer, TextError};
@@ -50,7 +51,7 @@ pub struct Tokenizer {
     /// The added tokens: all of them, and with control tokens left as text.
     added: AddedVocabulary,
     added_text: AddedVocabulary,
-    controls: Controls,
+    controls: Arc<Controls>,
     unknown: Option<u32>,
     /// What the post-processor puts before and after every text.
     surroundings: (Vec<u32>, Vec<u32>),
@@ -93,8 +94,12 @@ impl Tokenizer {
             }
             let word = model.id_to_token(id);
             found += usize::from(word.is_some());
-            match tokens.get(&id) {
-                Some(token) => vocabulary.push(token.content.as_bytes(), kind(token, template)),
+            match tokens.get(&id).map(|token| (&token.content, kind(token, template))) {
+                // Gemma adds its runs of spaces, and spells them as its other tokens do.
+                Some((word, Kind::Text)) if spelling != Spelling::ByteLevel => {
+                    vocabulary.push(&spelling.bytes(word), Kind::Text);
+                }
+                Some((word, kind)) => vocabulary.push(word.as_bytes(), kind),
                 None => vocabulary.push(&spelling.bytes(&word.unwrap_or_default()), Kind::Text),
             }
         }
@@ -114,7 +119,8 @@ impl Tokenizer {
                 marker: token.content.clone(),
                 strips_before: token.lstrip,
                 strips_after: token.rstrip,
-            })),
+            }))
+            .into(),
             unknown: model.unk_token.as_ref().and_then(|token| model.token_to_id(token)),
             surroundings: surroundings(file.post_processor).map_err(|e| e.to_string())?,
             model,
@@ -150,7 +156,7 @@ impl Tokenizer {
         (self.surroundings.0.len(), self.surroundings.1.len())
     }
 
-    pub(crate) fn controls(&self) -> &Controls {
+    pub(crate) fn controls(&self) -> &Arc<Controls> {
         &self.controls
     }
 
@@ -272,8 +278,10 @@ impl Tokenizer {
 /// words, runs of spaces or HTML tags. Markup is what has brackets and a part in the format.
 fn kind(token: &AddedToken, template: &str) -> Kind {
     let marker = token.content.as_str();
-    let bracketed = marker.starts_with(['<', '[']) && marker.ends_with(['>', ']']);
-    if MARKERS.contains(&marker) {
+    let bracketed = marker.starts_with(['<', '[', '｜'])
+        && marker.ends_with(['>', ']', '｜'])
+        && marker.chars().count() > 2;
+    if TEXT_MARKERS.contains(&marker) {
         Kind::Markup
     } else if token.special {
         Kind::Special

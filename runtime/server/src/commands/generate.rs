@@ -61,7 +61,7 @@ pub fn run(deployment: &Deployment, args: Args) -> Result<()> {
 
     let tokenizer = &text.tokenizer;
     let mut detokenizer =
-        if args.raw { Detokenizer::continuation() } else { Detokenizer::reply(tokenizer) };
+        if args.raw { Detokenizer::continuation() } else { text.unparsed_reply() };
     for event in engine.run(&Tenant::named("terminal"), request)? {
         let mut piece = String::new();
         match event {

@@ -4,8 +4,8 @@ use llguidance::regex_to_lark;
 use regex_syntax::ast::parse::Parser;
 use serde_json::json;
 
-use super::lark::{self, literal};
-use super::{Shape, Source, gbnf};
+use super::lark::{Lark, literal};
+use super::{Shape, Source, gbnf, reply};
 use crate::{Text, TextError};
 
 /// The texts that an answer may be. It has no `Debug`, so that it cannot reach a log.
@@ -21,8 +21,7 @@ pub enum Language {
 impl Language {
     /// [`Text::source`], with this in place of the shape's `answer`.
     pub fn source(&self, text: &Text, shape: &Shape) -> Result<Source, TextError> {
-        let source = lark::source(shape, Some(self), text.tool_format(), &text.tokenizer);
-        source.map_err(TextError::Grammar)
+        reply::source(text, shape, Some(self)).map_err(TextError::Grammar)
     }
 
     /// The bytes of it that came from the request.
@@ -33,8 +32,13 @@ impl Language {
         }
     }
 
+    pub(super) fn rule(&self, lark: &mut Lark) -> Result<String, String> {
+        lark.schemas.push(self.as_schema());
+        Ok(lark.rule(format!("%lark {{ {}\n}}", self.lark()?)))
+    }
+
     /// A Lark grammar of its own.
-    pub(super) fn lark(&self) -> Result<String, String> {
+    fn lark(&self) -> Result<String, String> {
         Ok(match self {
             Language::Regex(regex) => {
                 let wrong =
@@ -57,7 +61,7 @@ impl Language {
     }
 
     /// A schema that gets it the checks that any client's pattern gets.
-    pub(super) fn as_schema(&self) -> String {
+    fn as_schema(&self) -> String {
         let pattern = if let Language::Regex(regex) = self { regex } else { "" };
         json!({"pattern": pattern}).to_string()
     }

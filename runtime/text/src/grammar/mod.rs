@@ -10,8 +10,10 @@ mod language;
 mod lark;
 mod limits;
 mod pattern;
+mod reply;
 mod schema;
 mod survey;
+mod values;
 mod width;
 
 use std::sync::{Arc, OnceLock};
@@ -55,7 +57,7 @@ pub struct Source {
 
 impl Source {
     pub(crate) fn new(text: &Text, shape: &Shape) -> Result<Source, String> {
-        lark::source(shape, None, text.tool_format(), &text.tokenizer)
+        reply::source(text, shape, None)
     }
 }
 

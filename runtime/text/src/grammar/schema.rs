@@ -8,6 +8,7 @@ use std::collections::{HashMap, HashSet};
 use serde_json::Value;
 
 use super::pattern;
+use crate::branches::resolve;
 
 /// The nesting of the schema and of everything that it refers to, added up. No chain of
 /// references, in whatever order they are followed, can go deeper.
@@ -91,9 +92,7 @@ impl<'a> Walk<'a> {
         if let Some(&size) = self.sizes.get(uri) {
             return Ok(size);
         }
-        let pointer = uri.strip_prefix('#').and_then(percent_decoded);
-        let target = pointer.and_then(|pointer| self.root.pointer(&pointer));
-        let target = target.ok_or_else(|| format!("`$ref` {uri:.99} points to nothing in it"))?;
+        let target = resolve(self.root, uri)?;
         self.levels += depth(target);
         if self.levels > MAX_LEVELS {
             return Err(format!("its definitions together nest more than {MAX_LEVELS} levels"));
@@ -166,15 +165,4 @@ fn depth(node: &Value) -> usize {
 
 fn any(node: &Value, test: &dyn Fn(&Value) -> bool) -> bool {
     test(node) || children(node).any(|child| any(child, test))
-}
-
-fn percent_decoded(text: &str) -> Option<String> {
-    let mut parts = text.split('%');
-    let mut bytes = Vec::from(parts.next()?);
-    for part in parts {
-        let (hex, rest) = part.split_at_checked(2)?;
-        bytes.push(u8::from_str_radix(hex, 16).ok()?);
-        bytes.extend_from_slice(rest.as_bytes());
-    }
-    String::from_utf8(bytes).ok()
 }

@@ -1,96 +1,42 @@
 //! Splits a reply into reasoning, content and tool calls.
 //!
-//! The parsers take one character at a time, so the result cannot depend on how a reply is cut.
+//! ```text
+//! text and special tokens → the finder takes out calls → the splitter takes out reasoning
+//! ```
+//!
+//! Each takes one character at a time, so the result cannot depend on how a reply is cut.
 
-mod arguments;
 mod calls;
+mod json;
+mod pairs;
 mod reasoning;
+mod relaxed;
 mod seeker;
-mod tools;
+mod syntax;
+mod values;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::Tool;
-use reasoning::ReasoningParser;
-use tools::ToolParser;
-
-pub(crate) const THINK: &str = "<think>";
-pub(crate) const END_THINK: &str = "</think>";
-pub(crate) const CALL: &str = "<tool_call>";
-pub(crate) const END_CALL: &str = "</tool_call>";
-const KEY: &str = "<arg_key>";
-const END_KEY: &str = "</arg_key>";
-const VALUE: &str = "<arg_value>";
-const END_VALUE: &str = "</arg_value>";
-
-/// The markers that the parsers must see, even where a tokenizer calls them special.
-pub(crate) const MARKERS: [&str; 8] =
-    [THINK, END_THINK, CALL, END_CALL, KEY, END_KEY, VALUE, END_VALUE];
-
-/// How a model writes a tool call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ToolFormat {
-    /// `<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>`
-    Qwen,
-    /// `{"name": "f", "parameters": {"x": 1}}`, at the start of the reply.
-    Llama,
-    /// `<tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>`
-    Glm,
-}
-
-impl ToolFormat {
-    /// The format that a template teaches its model, if it is one of these.
-    pub(crate) fn of_template(source: &str) -> Option<ToolFormat> {
-        let has = |text| source.contains(text);
-        if !has("tools") || has("<function=") {
-            None
-        } else if has(CALL) && has(KEY) {
-            Some(ToolFormat::Glm)
-        } else if has(CALL) && has("tool_calls") {
-            Some(ToolFormat::Qwen)
-        } else if has("<|start_header_id|>") && has("\"parameters\"") {
-            Some(ToolFormat::Llama)
-        } else {
-            None
-        }
-    }
-
-    /// Whether a template that cannot write calls still asks for them as [`ToolFormat::Qwen`].
-    pub(crate) fn is_tagged_json(source: &str) -> bool {
-        source.contains(CALL) && !source.contains("<function=") && !source.contains(KEY)
-    }
-}
+use crate::seal::{self, SEAL};
+use calls::Finder;
+use reasoning::Splitter;
+pub(crate) use syntax::Syntax;
 
 /// Whether a reply starts with reasoning.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Thinking {
     #[default]
     No,
-    /// If it opens with `<think>`.
+    /// If it opens with the marker for that, such as `<think>`.
     Maybe,
     /// The prompt has opened it already.
     Yes,
 }
 
-impl Thinking {
-    /// For a reasoning model whose prompt ends so.
-    pub(crate) fn after(prompt: &str) -> Thinking {
-        match prompt.trim_end() {
-            text if text.ends_with(THINK) => Thinking::Yes,
-            text if text.ends_with(END_THINK) => Thinking::No,
-            _ => Thinking::Maybe,
-        }
-    }
-
-    /// For the reply of a reasoning model that continues this text of its own.
-    pub fn within(begun: &str) -> Thinking {
-        let is_open = begun.trim_start().starts_with(THINK) && !begun.contains(END_THINK);
-        if is_open { Thinking::Yes } else { Thinking::No }
-    }
-}
-
 /// A call, or its beginning.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ToolCall {
     pub name: String,
     /// A JSON object, unless the model spoilt it or the reply ended first.
@@ -122,65 +68,105 @@ impl Delta {
     fn arguments(&mut self) -> &mut String {
         self.calls.last_mut().map_or(&mut self.continued, |call| &mut call.arguments)
     }
+
+    /// Appends a later one, without its seals.
+    fn append(&mut self, later: Delta) {
+        self.reasoning += &seal::unescape(&later.reasoning);
+        self.content += &seal::unescape(&later.content);
+        *self.arguments() += &seal::unescape(&later.continued);
+        self.calls.extend(later.calls.iter().map(|call| ToolCall {
+            name: seal::unescape(&call.name).into(),
+            arguments: seal::unescape(&call.arguments).into(),
+        }));
+    }
 }
 
 /// The parser of one reply. Only markers, and the white space around them, are ever dropped: what
-/// looks like a call and is not one stays content. But once a call has named a tool and opened its
+/// looks like a call and is not one stays text. But once a call has named a tool and opened its
 /// arguments, those are passed on as they come, and it is a call however they end.
-#[derive(Clone)]
+///
+/// A marker that is a special token counts only as that token, and never when it is spelt out. As in
+/// a prompt, a seal stands before the token.
+///
+/// The default one takes everything for content.
+#[derive(Clone, Default)]
 pub struct ReplyParser {
-    reasoning: ReasoningParser,
-    tools: Option<ToolParser>,
-    /// Text on its way from one parser to the other.
-    answer: String,
+    syntax: Option<Arc<Syntax>>,
+    splitter: Splitter,
+    finder: Option<Finder>,
+    /// The bytes of text that tokens have given, and those that have been pushed.
+    decoded: usize,
+    pushed: usize,
+    /// What to put into the text for each special marker, and after how many bytes.
+    markers: VecDeque<(usize, String)>,
 }
 
 impl ReplyParser {
-    /// A parser that looks for no tool calls.
-    pub fn new(thinking: Thinking) -> ReplyParser {
-        ReplyParser {
-            reasoning: ReasoningParser::new(thinking),
-            tools: None,
-            answer: String::new(),
-        }
+    pub(crate) fn new(syntax: Arc<Syntax>, thinking: Thinking) -> ReplyParser {
+        ReplyParser { syntax: Some(syntax), splitter: Splitter::new(thinking), ..Self::default() }
     }
 
     /// Looks for calls too. Unless `parallel`, the reply is over after the first.
-    pub fn with_tools(self, format: ToolFormat, tools: Arc<[Tool]>, parallel: bool) -> ReplyParser {
-        ReplyParser { tools: Some(ToolParser::new(format, tools, parallel)), ..self }
+    pub fn with_tools(self, tools: Arc<[Tool]>, parallel: bool) -> ReplyParser {
+        ReplyParser { finder: Some(Finder::new(tools, parallel)), ..self }
     }
 
-    pub fn push(&mut self, text: &str, out: &mut Delta) {
-        text.chars()
-            .for_each(|next| self.reasoning.push(next, &mut out.reasoning, &mut self.answer));
-        self.pass_on(out);
+    /// Takes each token with the text that it was decoded to, which is none for a special token that
+    /// is left out. That text is then to be pushed, at once or later.
+    pub fn note(&mut self, id: u32, text: &str) {
+        self.decoded += text.len();
+        let Some(syntax) = &self.syntax else { return };
+        if let Some(marker) = syntax.special(id, self.finder.is_some()) {
+            self.markers.push_back(match text.ends_with(marker) {
+                true => (self.decoded - marker.len(), SEAL.into()),
+                false => (self.decoded, format!("{SEAL}{marker}")),
+            });
+        }
+    }
+
+    pub fn push(&mut self, mut text: &str, out: &mut Delta) {
+        let Some(syntax) = self.syntax.clone() else { return out.content.push_str(text) };
+        let mut sealed = Delta::default();
+        let end = self.pushed + text.len();
+        while let Some((at, marker)) = self.markers.pop_front_if(|(at, _)| *at <= end) {
+            let before;
+            (before, text) =
+                text.split_at(text.floor_char_boundary(at.saturating_sub(self.pushed)));
+            self.pushed += before.len();
+            self.read(&seal::escape(before), &syntax, &mut sealed);
+            self.read(&marker, &syntax, &mut sealed);
+        }
+        self.pushed = end;
+        self.read(&seal::escape(text), &syntax, &mut sealed);
+        out.append(sealed);
     }
 
     /// Whether the reply is inside its reasoning.
     pub fn is_reasoning(&self) -> bool {
-        matches!(self.reasoning, ReasoningParser::BeforeReasoning | ReasoningParser::Reasoning(_))
+        self.splitter.is_reasoning()
     }
 
     /// Whether further text would be ignored.
     pub fn is_over(&self) -> bool {
-        self.tools.as_ref().is_some_and(ToolParser::is_over)
+        self.finder.as_ref().is_some_and(Finder::is_over)
     }
 
     /// Appends whatever was held back.
     pub fn finish(&mut self, out: &mut Delta) {
-        self.reasoning.finish(&mut out.reasoning, &mut self.answer);
-        self.pass_on(out);
-        if let Some(tools) = &mut self.tools {
-            tools.finish(out);
+        let Some(syntax) = &self.syntax else { return };
+        let mut sealed = Delta::default();
+        if let Some(finder) = &mut self.finder {
+            finder.finish(syntax, &mut self.splitter, &mut sealed);
         }
+        self.splitter.finish(&mut sealed);
+        out.append(sealed);
     }
 
-    fn pass_on(&mut self, out: &mut Delta) {
-        match &mut self.tools {
-            Some(tools) => self.answer.chars().for_each(|next| tools.push(next, out)),
-            None => out.content.push_str(&self.answer),
+    fn read(&mut self, text: &str, syntax: &Syntax, out: &mut Delta) {
+        match &mut self.finder {
+            Some(finder) => finder.push(text, syntax, &mut self.splitter, out),
+            None => self.splitter.push(text, syntax, out),
         }
-        self.answer.clear();
     }
 }
 

@@ -12,8 +12,8 @@ pub const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhi
 
 impl Template {
     /// Whether it knows each of [`EFFORTS`]. Its default renders as an unknown word does, but is
-    /// named in its source.
-    pub(super) fn find_efforts(&self) -> [bool; EFFORTS.len()] {
+    /// named in its source. No level counts that is not among those that the model was `trained` on.
+    pub(super) fn find_efforts(&self, trained: Option<&[&str]>) -> [bool; EFFORTS.len()] {
         let render = |effort: &str| {
             let mut chat = Chat::user("Hi");
             chat.variables.insert("reasoning_effort".into(), effort.into());
@@ -22,7 +22,8 @@ impl Template {
         let (is_read, unknown) = (self.source.contains("reasoning_effort"), render("unknown"));
         EFFORTS.map(|effort| {
             let own = render(effort);
-            is_read && own.is_some() && (own != unknown || self.quotes(effort))
+            let is_trained = trained.is_none_or(|levels| levels.contains(&effort));
+            is_read && is_trained && own.is_some() && (own != unknown || self.quotes(effort))
         })
     }
 

@@ -2,27 +2,28 @@
 
 mod context;
 mod effort;
+mod habits;
 mod json;
-mod repeats;
-mod single_calls;
+mod past_calls;
+mod roles;
 mod time;
 mod tool_prompt;
 
-use std::borrow::Cow;
+use std::sync::Arc;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use regex::Regex;
-use serde_json::json;
 
+use crate::format::{CallFormat, ReasoningFormat, Writer};
 use crate::redact::Redactor;
 use crate::seal::{self, Controls};
-use crate::{Chat, Message, PastCall, Role, TextError, Tokenizer, Tool, ToolFormat};
+use crate::{Chat, Message, Role, TextError, Tokenizer};
 use context::Context;
 pub use effort::EFFORTS;
+use habits::Habits;
 
 const NAME: &str = "chat_template";
-const TRIAL_TOOL: &str = "a_tool_on_trial";
 
 /// Marks where the last message ends. The space shows whether the template trims it.
 const OPEN_END: &str = "\u{fdd4} ";
@@ -32,27 +33,25 @@ const BASE_FUEL: u64 = 1_000_000;
 const FUEL_PER_VALUE: u64 = 1_000;
 const FUEL_PER_BYTE: u64 = 4;
 
-/// A compiled template, and what its source says about the model's formats.
+/// A compiled template, and what it needs of a conversation.
 pub(crate) struct Template {
     environment: Environment<'static>,
-    /// `None` if it has no place for calls, or asks for a format that cannot be parsed.
-    pub tools: Option<ToolFormat>,
-    /// Whether it tells the model of its tools, and asks for a format that can be parsed.
-    pub offers_tools: bool,
+    controls: Arc<Controls>,
     pub source: String,
-    knows_developer: bool,
-    takes_system: bool,
-    takes_parallel_calls: bool,
-    /// The roles that it does not let speak twice running.
-    alternating: Vec<Role>,
+    /// How its model writes calls.
+    pub format: &'static CallFormat,
+    habits: Habits,
     efforts: [bool; EFFORTS.len()],
 }
 
 impl Template {
+    /// Without a known format of `calls`, the template's own ways with tools are not used.
     pub fn compile(
         source: &str,
         special: &[(&'static str, String)],
         tokenizer: &Tokenizer,
+        calls: Option<&'static CallFormat>,
+        reasoning: Option<&ReasoningFormat>,
     ) -> Result<Template, String> {
         let controls = tokenizer.controls();
         let mut environment = environment().map_err(|error| error.to_string())?;
@@ -62,54 +61,33 @@ impl Template {
         let sealed = seal::template(&as_jinja_reads(source), controls);
         environment.add_template_owned(NAME, sealed).map_err(|error| error.to_string())?;
         let mut template = Template {
-            takes_system: true,
-            takes_parallel_calls: true,
-            alternating: Vec::new(),
-            efforts: Default::default(),
             environment,
-            tools: ToolFormat::of_template(source),
-            offers_tools: true,
+            controls: controls.clone(),
             source: source.into(),
-            knows_developer: false,
+            format: calls.unwrap_or(CallFormat::DEFAULT),
+            habits: Habits::default(),
+            efforts: Default::default(),
         };
-        template.offers_tools = template.tools.is_some()
-            || (ToolFormat::is_tagged_json(source) && template.shows_tools());
-        template.knows_developer = template.quotes("developer");
-        template.takes_system = template.try_out(&[Role::System, Role::User]).is_some();
-        template.takes_parallel_calls = template.renders_two_calls();
-        let refused = repeats::TRIALS.iter().filter(|(_, roles)| template.try_out(roles).is_none());
-        template.alternating = refused.map(|(role, _)| *role).collect();
-        template.efforts = template.find_efforts();
+        template.find_habits(calls.is_some());
+        template.efforts = template.find_efforts(reasoning.and_then(|format| format.efforts));
         template.check_seals(controls)?;
         Ok(template)
     }
 
-    fn try_out(&self, roles: &[Role]) -> Option<String> {
-        let messages = roles.iter().map(|&role| Message::new(role, "Hi")).collect();
-        self.try_chat(Chat { messages, ..Chat::default() })
+    /// Whether it tells the model of its tools, and asks for a format that can be parsed.
+    pub fn shows_tools(&self) -> bool {
+        !self.habits.hides_tools
     }
 
-    /// A template for tools may fail without any.
-    fn try_chat(&self, chat: Chat) -> Option<String> {
-        let render = |chat: &Chat| self.render(chat, &Redactor::default()).ok();
-        render(&chat).or_else(|| self.offers_tools.then(|| render(&with_a_tool(chat)))?)
-    }
-
-    fn shows_tools(&self) -> bool {
-        let prompt = self.render(&with_a_tool(Chat::user("Hi")), &Redactor::default());
-        prompt.is_ok_and(|prompt| prompt.contains(TRIAL_TOOL))
-    }
-
-    fn renders_two_calls(&self) -> bool {
-        let call = PastCall { id: None, name: "f".into(), arguments: json!({}) };
-        let mut chat = Chat::user("Hi");
-        chat.messages.push(Message { calls: vec![call; 2], ..Message::new(Role::Assistant, "") });
-        self.try_chat(chat).is_some()
+    /// Its variable that turns reasoning on and off.
+    pub fn switch(&self) -> Option<&'static str> {
+        self.habits.switch
     }
 
     /// A marker that the template assembles would silently be encoded as text. Say so at start-up.
     fn check_seals(&self, controls: &Controls) -> Result<(), String> {
-        let rendered = self.try_out(&[Role::User, Role::Assistant, Role::User]).unwrap_or_default();
+        let rendered =
+            self.try_roles(&[Role::User, Role::Assistant, Role::User]).unwrap_or_default();
         let unsealed = |piece: seal::Piece| Some(controls.find(&piece.text)?.1.marker.clone());
         match seal::pieces(&rendered, controls).find_map(unsealed) {
             Some(marker) => Err(format!(
@@ -122,25 +100,51 @@ impl Template {
 
     /// The prompt, with the template's own markers sealed.
     pub fn render(&self, chat: &Chat, redactor: &Redactor) -> Result<String, TextError> {
-        let mut context = Context::new(redactor, self.knows_developer);
-        let (tools, unoffered): (&[_], &[_]) =
-            if self.offers_tools { (&chat.tools, &[]) } else { (&[], &chat.tools) };
-        let messages: Cow<[Message]> = match self.tools {
-            None if tool_prompt::is_needed(chat) => {
-                tool_prompt::messages(chat, unoffered, redactor, self.takes_system).into()
-            }
-            _ => Cow::from(&chat.messages),
-        };
-        let mut messages = repeats::joined(messages, &self.alternating);
-        if !self.takes_parallel_calls {
-            messages = single_calls::messages(&messages).into();
-        }
-        let variables = context.variables(chat, &messages, tools)?;
+        let mut context = Context::new(redactor, &self.habits);
+        let messages = chat.messages.iter().map(|message| context.cleaned(message)).collect();
+        let messages = self.arranged(messages, chat, redactor);
+        let tools = if self.habits.hides_tools { &[][..] } else { &chat.tools };
+        let variables = context.variables(chat, messages, tools)?;
         let mut environment = self.environment.clone();
         let fuel = BASE_FUEL + FUEL_PER_VALUE * context.values + FUEL_PER_BYTE * context.bytes;
         environment.set_fuel(Some(fuel));
         let rendered = environment.get_template(NAME).and_then(|it| it.render(variables));
         rendered.map_err(|error| TextError::Template(seal::unescape(&error.to_string()).into()))
+    }
+
+    /// The same conversation, in a form that the template takes whole.
+    fn arranged(
+        &self,
+        mut messages: Vec<Message>,
+        chat: &Chat,
+        redactor: &Redactor,
+    ) -> Vec<Message> {
+        let (habits, writer) =
+            (&self.habits, Writer { format: self.format, controls: &self.controls });
+        if habits.hides_calls {
+            messages = tool_prompt::without_calls(messages, &writer, redactor);
+        }
+        if habits.hides_tools && !chat.tools.is_empty() {
+            tool_prompt::offer(
+                &mut messages,
+                &chat.tools,
+                &writer,
+                redactor,
+                !habits.refuses_system,
+            );
+        }
+        if habits.needs_system_first {
+            roles::without_late_system(&mut messages);
+        }
+        roles::join(&mut messages, &habits.alternating);
+        past_calls::relabel(&mut messages, self.format.ids);
+        if habits.needs_one_text {
+            past_calls::with_one_text(&mut messages);
+        }
+        if habits.needs_calls_alone {
+            messages = past_calls::alone(messages);
+        }
+        if habits.needs_single_calls { past_calls::singly(messages) } else { messages }
     }
 
     /// The prompt up to the end of the last message's text, as transformers cuts it.
@@ -154,13 +158,6 @@ impl Template {
         rendered.truncate(if trims { rendered[..end].trim_end().len() } else { end });
         Ok(rendered)
     }
-}
-
-fn with_a_tool(chat: Chat) -> Chat {
-    let parameters = json!({"type": "object", "properties": {}});
-    let function = json!({"name": TRIAL_TOOL, "description": "", "parameters": parameters});
-    let definition = json!({"type": "function", "function": function});
-    Chat { tools: vec![Tool { name: TRIAL_TOOL.into(), definition }], ..chat }
 }
 
 fn environment() -> Result<Environment<'static>, Error> {

@@ -1,66 +1,75 @@
 //! Tools for a model whose template would drop them: they are written into ordinary messages, in
-//! Qwen's call format.
+//! the model's own call format.
+//!
+//! The messages' texts are clean already, so what is added to them is masked and escaped here. JSON
+//! is masked before it is written, as its escapes would hide the boundaries of words.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::format::{Writer, spaced};
 use crate::redact::Redactor;
-use crate::{Chat, Message, Role, Tool};
+use crate::{Message, Role, Tool, seal};
 
 const INTRODUCTION: &str = "You can call these functions:";
-const INSTRUCTION: &str = "To call one, reply in this form:\n<tool_call>\n\
-    {\"name\": \"the function's name\", \"arguments\": {\"an argument\": \"its value\"}}\n</tool_call>";
+const INSTRUCTION: &str = "To call one, reply in this form:\n";
 
-pub(super) fn is_needed(chat: &Chat) -> bool {
-    let uses_tools = |message: &Message| message.role == Role::Tool || !message.calls.is_empty();
-    !chat.tools.is_empty() || chat.messages.iter().any(uses_tools)
-}
-
-/// The conversation with only system, user and assistant text, and an offer of `tools`.
-/// JSON is masked before it is written, as its escapes would hide the boundaries of words.
-pub(super) fn messages(
-    chat: &Chat,
-    tools: &[Tool],
+/// The conversation with only system, user and assistant text.
+pub(super) fn without_calls(
+    given: Vec<Message>,
+    writer: &Writer,
     redactor: &Redactor,
-    takes_system: bool,
 ) -> Vec<Message> {
-    let mut messages: Vec<Message> = Vec::with_capacity(chat.messages.len() + 1);
+    let mut messages: Vec<Message> = Vec::with_capacity(given.len() + 1);
     let mut after_result = false;
-    for message in &chat.messages {
-        if message.role == Role::Tool {
+    for mut message in given {
+        let is_result = message.role == Role::Tool;
+        if is_result {
             let result = format!("<tool_response>\n{}\n</tool_response>", message.content);
             match messages.last_mut().filter(|_| after_result) {
                 Some(results) => append(&mut results.content, "\n", &result),
                 None => messages.push(Message::new(Role::User, result)),
             }
         } else {
-            let mut plain = message.clone();
-            for call in std::mem::take(&mut plain.calls) {
-                let call = json!({"name": call.name, "arguments": call.arguments});
-                let call = format!("<tool_call>\n{}\n</tool_call>", redactor.apply_to_json(&call));
-                append(&mut plain.content, "\n", &call);
+            let calls = std::mem::take(&mut message.calls);
+            let masked = calls
+                .iter()
+                .map(|call| (redactor.apply(&call.name), redactor.apply_to_json(&call.arguments)));
+            let masked: Vec<_> = masked.collect();
+            let masked: Vec<_> = masked.iter().map(|(name, it)| (&**name, &**it)).collect();
+            if !masked.is_empty() {
+                append(&mut message.content, "\n", &writer.calls(&masked, Value::to_string));
             }
-            messages.push(plain);
+            messages.push(message);
         }
-        after_result = message.role == Role::Tool;
-    }
-
-    if !tools.is_empty() {
-        let instructs = |first: &Message| matches!(first.role, Role::System | Role::Developer);
-        if messages.first().is_none_or(|first| takes_system && !instructs(first)) {
-            messages.insert(0, Message::new(Role::System, ""));
-        }
-        let opening = &mut messages[0].content;
-        append(opening, "\n\n", INTRODUCTION);
-        for tool in tools {
-            append(
-                opening,
-                "\n",
-                &redactor.apply_to_json(&tool.definition["function"]).to_string(),
-            );
-        }
-        append(opening, "\n\n", INSTRUCTION);
+        after_result = is_result;
     }
     messages
+}
+
+/// Adds the tools, and how to call them, to the first message.
+pub(super) fn offer(
+    messages: &mut Vec<Message>,
+    tools: &[Tool],
+    writer: &Writer,
+    redactor: &Redactor,
+    takes_system: bool,
+) {
+    if messages.first().is_none_or(|first| takes_system && !first.role.instructs()) {
+        messages.insert(0, Message::new(Role::System, ""));
+    }
+    let opening = &mut messages[0].content;
+    let functions = tools.iter().map(|tool| redactor.apply_to_json(&tool.definition["function"]));
+    append(opening, "\n\n", INTRODUCTION);
+    if let Some([open, close]) = writer.format.listing {
+        let list = functions.map(|function| spaced(&function)).collect::<Vec<_>>().join(", ");
+        let [open, close] = [open, close].map(|marker| writer.markup(marker));
+        opening.push_str(&format!("{open}[{}]{close}", seal::escape(&list)));
+    } else {
+        functions.for_each(|it| append(opening, "\n", &seal::escape(&it.to_string())));
+    }
+    let example =
+        writer.calls(&[("the function's name", &json!({"an argument": "its value"}))], spaced);
+    append(opening, "\n\n", &format!("{INSTRUCTION}{example}"));
 }
 
 pub(super) fn append(text: &mut String, separator: &str, more: &str) {

@@ -7,7 +7,7 @@ use axum::extract::{Path, Request, State as Shared};
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Extension, Router};
-use plimsoll_text::{Message, Role, ToolCall, ToolFormat};
+use plimsoll_text::{Message, Role, ToolCall};
 use serde_json::{Value, json};
 
 use super::openai::{self, Completions};
@@ -43,8 +43,8 @@ pub(super) fn routes() -> Router<Arc<State>> {
 fn read(name: String, mut fields: Fields, model: &Model) -> Read {
     let name = model.named(Some(name))?;
     model.named(fields.take("model")?)?;
-    let (conventions, is_newer) = match model.text.tool_format() {
-        ToolFormat::Glm => (&GLM, true),
+    let (conventions, is_newer) = match model.text.tool_format().name() {
+        "glm" => (&GLM, true),
         _ if model.text.reasons() => (&REASONING, true),
         _ => (&CLASSIC, false),
     };

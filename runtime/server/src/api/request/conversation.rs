@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use plimsoll_text::{Calls, Chat, Message, ReplyParser, Shape, Source, Thinking, Tool};
+use plimsoll_text::{Calls, Chat, Message, Shape, Source, Thinking, Tool};
 use serde_json::{Map, json};
 
 use super::held::json_bytes;
@@ -88,36 +88,36 @@ impl Conversation {
         if let Some(last) = self.chat.messages.last().filter(|_| self.is_open) {
             let ids = text.encode_open_chat(&self.chat, model.window).map_err(refused)?;
             let thinking = match &*last.content {
-                begun if text.reasons() && !begun.is_empty() => Thinking::within(begun),
-                _ => text.thinking_after(&ids),
+                "" => text.thinking_after(&ids),
+                begun => text.thinking_within(begun),
             };
             return Ok((Prompt::of_ids(ids), thinking));
         }
         let mut ids = text.encode_chat(&self.chat, model.window).map_err(refused)?;
-        let thinking = match (text.thinking_after(&ids), &self.switch) {
-            // The template opens reasoning whatever it is told, so the prompt closes it again.
-            (Thinking::Yes, Switch::Off { .. }) => {
-                ids.extend(text.end_of_reasoning().map_err(refused)?);
-                Thinking::No
-            }
-            (Thinking::Maybe, Switch::Off { insisted_by: Some(param) }) => {
+        let mut thinking = text.thinking_after(&ids);
+        // Where the template leaves room for reasoning whatever it is told, the prompt closes that.
+        if let Switch::Off { insisted_by } = &self.switch
+            && !self.chat.omit_generation_prompt
+        {
+            let skipped = text.skip_reasoning(&mut ids, self.offer.is_some()).map_err(refused)?;
+            if let (None, Some(param)) = (skipped, insisted_by) {
                 return Err(ApiError::invalid(param, "cannot turn this model's thinking off"));
             }
-            (thinking, _) => thinking,
-        };
+            thinking = skipped.unwrap_or(thinking);
+        }
         Ok((Prompt::of_ids(ids), thinking))
     }
 
     pub fn into_job(self, name: String, options: Options, model: &Model) -> Result<Job, ApiError> {
         let (prompt, thinking) = self.encode(model)?;
         let mut job = Job::plain(name, self.input, vec![prompt], options);
-        (job.continues, job.parser) = (self.is_open, ReplyParser::new(thinking));
+        (job.continues, job.parser) = (self.is_open, model.text.parser(thinking));
         let shape = Shape { thinking, ..Shape::default() };
         let Some(offer) = self.offer else { return job.shaped(shape, self.answer.as_ref(), model) };
 
         let tools: Arc<[Tool]> =
             self.chat.tools.into_iter().filter(|it| offer.allows(it)).collect();
-        job.parser = job.parser.with_tools(model.text.tool_format(), tools.clone(), offer.parallel);
+        job.parser = job.parser.with_tools(tools.clone(), offer.parallel);
         job.single_call = !offer.parallel;
         job.tool_bytes = tools.iter().map(|tool| json_bytes(&tool.definition)).sum();
         let calls = Calls { tools: &tools, required: offer.required, parallel: offer.parallel };

@@ -76,6 +76,19 @@ const NEUTRAL: &[(&str, &str)] = &[
     ("use_beam_search", "false"),
 ];
 
+/// Where clients put what is not text, other than among a message's parts.
+const MEDIA: [&str; 9] = [
+    "audio",
+    "audio_data",
+    "audios",
+    "image",
+    "image_data",
+    "images",
+    "video",
+    "video_data",
+    "videos",
+];
+
 /// The fields of an object that nobody has taken yet. A `null` counts as absent.
 pub(in crate::api) struct Fields {
     /// Where the object is, such as `messages[2]`; empty for the body itself.
@@ -187,8 +200,19 @@ impl Fields {
         self.take(name)?.map(|value| Fields::at(self.param(name), value)).transpose()
     }
 
+    /// Refuses images, audio and video.
+    pub fn refuse_media(&self) -> Result<(), ApiError> {
+        let is_given = |name: &&str| self.has(name) && self.map[*name] != Value::Array(Vec::new());
+        let Some(param) = MEDIA.into_iter().find(is_given).map(|name| self.param(name)) else {
+            return Ok(());
+        };
+        let message = format!("`{param}` is not supported: this model reads only text");
+        Err(ApiError::bad_request("unsupported_parameter", &param, message))
+    }
+
     /// Refuses any field that is left and could have changed the answer.
     pub fn finish(self) -> Result<(), ApiError> {
+        self.refuse_media()?;
         for (name, value) in &self.map {
             if value.is_null() || INERT.contains(&name.as_str()) {
                 continue;

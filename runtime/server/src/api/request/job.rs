@@ -1,6 +1,6 @@
 //! What a request of any dialect becomes.
 
-use plimsoll_text::{ReplyParser, Shape, Source, Thinking};
+use plimsoll_text::{ReplyParser, Shape, Source};
 
 use super::{Answer, Model, Options, Prompt, answer};
 use crate::api::error::ApiError;
@@ -54,7 +54,7 @@ impl Job {
             options,
             grammars: Vec::new(),
             schemas: input,
-            parser: ReplyParser::new(Thinking::No),
+            parser: ReplyParser::default(),
             tool_bytes: 0,
             single_call: false,
         }

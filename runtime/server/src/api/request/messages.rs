@@ -39,9 +39,7 @@ pub(in crate::api) fn role(fields: &mut Fields) -> Result<Role, ApiError> {
 
 fn message(mut fields: Fields, budget: &mut JsonBudget) -> Result<Message, ApiError> {
     let role = role(&mut fields)?;
-    if fields.has("audio") {
-        return Err(fields.invalid("audio", "is not supported"));
-    }
+    fields.refuse_media()?;
     let calls: Vec<Value> = fields.take("tool_calls")?.unwrap_or_default();
     let mut calls = each(&fields.param("tool_calls"), calls, |fields| call(fields, budget))?;
     calls.extend(fields.object("function_call")?.map(|older| call(older, budget)).transpose()?);

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use super::{Fields, Model};
 use crate::api::error::ApiError;
 
+/// The variable that clients know, whichever the template reads.
 const SWITCH: &str = "enable_thinking";
 
 #[derive(Default)]
@@ -53,14 +54,18 @@ impl Reasoning {
         if let Some(effort) = least.or(self.effort.as_deref()) {
             variables.entry("reasoning_effort").or_insert(effort.into());
         }
-        let has_switch = model.text.template_mentions(SWITCH);
-        match (variables.get(SWITCH), self.switch) {
+        let name = model.text.thinking_switch();
+        let (has_switch, name) = (name.is_some(), name.unwrap_or(SWITCH));
+        if let Some(own) = variables.get(SWITCH).cloned() {
+            variables.entry(name).or_insert(own);
+        }
+        match (variables.get(name), self.switch) {
             (Some(own), asked) if *own == false => {
                 let asked = asked.filter(|(is_on, _)| !is_on && !has_switch);
                 Switch::Off { insisted_by: asked.map(|(_, param)| param) }
             }
             (None, Some((is_on, param))) => {
-                variables.extend(has_switch.then(|| (SWITCH.into(), is_on.into())));
+                variables.extend(has_switch.then(|| (name.into(), is_on.into())));
                 let insisted_by = (!has_switch).then_some(param);
                 if is_on { Switch::Free } else { Switch::Off { insisted_by } }
             }

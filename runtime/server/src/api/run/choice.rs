@@ -157,6 +157,7 @@ impl Choice {
         self.stop = is_stop.then_some(Stop::Token(token.id));
         if self.keeps_stop || !is_stop {
             self.detokenizer.push(tokenizer, token.id, &mut self.decoded);
+            self.parser.note(token.id, &self.decoded);
         }
         let was_reasoning = self.parser.is_reasoning();
         if self.pass_on() {

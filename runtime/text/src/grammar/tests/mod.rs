@@ -2,29 +2,18 @@ mod languages;
 
 use serde_json::{Value, json};
 
-use crate::fixtures::{Checkpoint, PLAIN, WINDOW, tool};
-use crate::{Calls, Delta, Detokenizer, Grammar, ReplyParser, Shape, Text, Thinking, Tool};
+use crate::fixtures::{self, Checkpoint, PLAIN, VOCAB, WINDOW, allowed, tool};
+use crate::{Calls, Detokenizer, Grammar, Shape, Text, Thinking, Tool};
 
-/// More than the tokenizer has, as in real models.
-const VOCAB: u32 = 300;
 const LLAMA: &str = "{# tools <|start_header_id|> \"parameters\" #}";
-const GLM: &str = "{# tools <tool_call> <arg_key> #}";
-
-fn allowed(grammar: &mut Grammar) -> Vec<u32> {
-    let mut mask = vec![0; VOCAB.div_ceil(32) as usize];
-    grammar.mask(&mut mask).unwrap();
-    (0..mask.len() as u32 * 32).filter(|id| mask[*id as usize / 32] >> (id % 32) & 1 == 1).collect()
-}
 
 /// Whether the masks allow this reply, and then its end.
 fn permits(text: &Text, shape: &Shape, reply: &str) -> bool {
     follows(text, text.grammar(shape, VOCAB).unwrap(), reply)
 }
 
-fn follows(text: &Text, mut grammar: Grammar, reply: &str) -> bool {
-    let mut follows = |id| allowed(&mut grammar).contains(&id) && grammar.accept(id).is_ok();
-    text.encode_bare(reply, WINDOW).unwrap().into_iter().all(&mut follows)
-        && allowed(&mut grammar).contains(&text.defaults.eos[0])
+fn follows(text: &Text, grammar: Grammar, reply: &str) -> bool {
+    fixtures::follows(text, grammar, &text.encode_bare(reply, WINDOW).unwrap())
 }
 
 /// What a model with no skill at all would write.
@@ -83,32 +72,6 @@ fn every_path_through_a_schemas_masks_is_json_that_fits_it() {
     for seed in 0..16 {
         let reply: Value = serde_json::from_str(&ramble(&text, grammar.clone(), seed)).unwrap();
         assert!(reply["city"].as_str().unwrap().chars().count() <= 4, "{reply}");
-    }
-}
-
-#[test]
-fn a_required_call_parses_in_every_format_with_or_without_marker_tokens() {
-    let (marked, spelt, tools) =
-        (Checkpoint::byte_level(), Checkpoint::byte_level_with(&[]), tools());
-    for text in [marked.load(), spelt.load(), marked.load_with(LLAMA), marked.load_with(GLM)] {
-        let calls = Some(Calls { tools: &tools, required: true, parallel: true });
-        let grammar = text.grammar(&Shape { calls, ..Shape::default() }, VOCAB).unwrap();
-        for seed in 0..8 {
-            let reply = ramble(&text, grammar.clone(), seed);
-            let mut parser = ReplyParser::new(Thinking::No).with_tools(
-                text.tool_format(),
-                tools.clone().into(),
-                true,
-            );
-            let mut delta = Delta::default();
-            parser.push(&reply, &mut delta);
-            parser.finish(&mut delta);
-            assert!(!delta.calls.is_empty() && delta.content.is_empty(), "{reply}");
-            for call in delta.calls {
-                let arguments: Value = serde_json::from_str(&call.arguments).unwrap();
-                assert_eq!(arguments["city"].is_string(), call.name == "weather", "{reply}");
-            }
-        }
     }
 }
 

@@ -67,6 +67,9 @@ fn item(mut item: Fields, budget: &mut JsonBudget, all: &mut Vec<Message>) -> Re
             let call = PastCall { id, name, arguments: item.into_rest() };
             assistants_turn(all, |_| true).calls.push(call);
         }
+        "computer_call_output" => {
+            return Err(item.invalid("output", "is a screenshot, but this model reads only text"));
+        }
         kind if kind.ends_with("_output") => {
             let call_id = item.take("call_id")?;
             let output = if kind.starts_with("function") || kind.starts_with("custom") {

@@ -1,8 +1,10 @@
+mod habits;
+
 use serde_json::{Value, json};
 
 use crate::fixtures::{Checkpoint, PLAIN, WINDOW, check, joined, rendered, tool};
 use crate::vocabulary::Kind;
-use crate::{Chat, Message, Options, PastCall, Role, Text, TextError, Thinking, ToolFormat};
+use crate::{Chat, Message, Options, PastCall, Role, Text, TextError, Thinking};
 
 /// It joins, trims, edits and brackets users' text, as real templates do.
 const CARELESS: &str = "{{ extra }}{% for t in tools %}{{ t | tojson }}{{ t.function.parameters }}\
@@ -48,7 +50,7 @@ fn no_text_of_a_users_becomes_a_control_token() {
     let checkpoint = Checkpoint::byte_level();
     for (template, expected) in [
         (CARELESS, "<|user|><tool_call></tool_call><|im_end|>"),
-        (PLAIN, "<|im_start|><|im_end|><|im_start|><|im_end|><|im_start|>"),
+        (PLAIN, &("<|im_start|><tool_call></tool_call><|im_end|>".repeat(2) + "<|im_start|>")),
     ] {
         let text = checkpoint.load_with(template);
         check([(); 4].map(|()| joined(PIECES, 4)), |[a, b, c, d]| {
@@ -195,14 +197,6 @@ fn redaction_reaches_every_part_of_a_conversation() {
 #[test]
 fn the_template_and_the_prompts_end_decide_how_a_reply_is_read() {
     let checkpoint = Checkpoint::byte_level();
-    for (source, format) in [
-        ("{# tools tool_calls <tool_call> #}", Some(ToolFormat::Qwen)),
-        ("{# tools <tool_call> <arg_key> #}", Some(ToolFormat::Glm)),
-        ("{# tools <|start_header_id|> \"parameters\" #}", Some(ToolFormat::Llama)),
-        ("{# tools tool_calls <tool_call><function= #}", None),
-    ] {
-        assert_eq!(ToolFormat::of_template(source), format);
-    }
     for (template, thinking) in [
         ("assistant", Thinking::No),
         ("{# </think> #}assistant", Thinking::Maybe),
