@@ -44,7 +44,7 @@ template <class S> struct Added {
   }
 };
 
-template <class S> struct Weighed {
+template <class S> struct TimesSigmoid {
   const float* logits;  // [row][OTHER_STRIDE], of which one
 
   DEVICE auto prepare(const float*) const {

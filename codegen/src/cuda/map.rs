@@ -28,7 +28,7 @@ impl Builder<'_> {
                 ("Gated", (shape + &gating(*activation), field))
             }
             Function::Add(view) => ("Added", other(view)),
-            Function::Weigh(view) => ("Weighed", other(view)),
+            Function::Weigh(view) => ("TimesSigmoid", other(view)),
             Function::Scale(by) => ("Scaled", (String::new(), Argument::Weight(self.vector(by)))),
         };
         let shape = shape![

@@ -32,7 +32,13 @@ pub(crate) enum Trait {
     ScaledEmbedding,
     OutputNorms,
     StoredScale,
+    /// Its last layer is full, whatever the period.
+    EndsFull,
     Latent,
+    /// Whatever `rope_interleave` says.
+    NeighbourPairs,
+    /// It reads `su` and `yarn` as `longrope`.
+    OnlyLongRope,
     /// Whatever `attention_bias` says.
     QkvBias,
     NoOutputBias,
@@ -113,10 +119,13 @@ impl Family {
             _ => find(&model_type.value().map_err(unsupported)?, |family| family.model_type)?,
         };
         match class {
-            Some(class) if class != family.class => Err(ConfigError::Architecture {
-                found: quotable(&class),
-                reason: format!("only `{}` generates text as this family does", family.class),
-            }),
+            // transformers spells some classes with more underscores than their releases do.
+            Some(class) if class.replace('_', "") != family.class.replace('_', "") => {
+                Err(ConfigError::Architecture {
+                    found: quotable(&class),
+                    reason: format!("only `{}` generates text as this family does", family.class),
+                })
+            }
             _ => Ok(*family),
         }
     }

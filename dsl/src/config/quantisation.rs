@@ -47,8 +47,8 @@ pub(crate) struct Declared {
     source: String,
     /// The modules that are left as floats, as the files spell them.
     ignored: Vec<String>,
-    /// The head is quantised too, unless it is among those.
-    covers_head: bool,
+    /// The head and the small gates are quantised too, unless they are among those.
+    covers_all: bool,
     /// The files ask for these to be quantised as well.
     activations: bool,
     cache: bool,
@@ -124,7 +124,7 @@ impl Declared {
     pub fn lines(&self, model: &Model, files: Files) -> Result<Vec<String>, ConfigError> {
         let lists = match files.tensors {
             Some(tensors) => modules::by_tensors(model, self.stored, tensors),
-            None => modules::by_name(model, &self.ignored, self.covers_head),
+            None => modules::by_name(model, &self.ignored, self.covers_all),
         };
         let lists = lists.map_err(|line| ConfigError::Unsupported(vec![line]))?;
         if self.stored.is_none() {

@@ -25,6 +25,8 @@ use crate::model::*;
 const OWN_KEYS: &str = "
     attn_logit_softcapping final_logit_softcapping query_pre_attn_scalar swiglu_limit";
 
+const FULL: &str = "full_attention";
+
 /// A whole model, as its `config.json` describes it.
 pub(crate) struct Blocks {
     pub model: Block<Model>,
@@ -36,15 +38,17 @@ pub(crate) struct Blocks {
 impl Blocks {
     pub fn read(config: &Config, family: &Family, layers: usize) -> Blocks {
         let whole = Reader { config, family, layer: 0, layers };
+        // Where rope differs by kind of layer, the full ones' decides how far the model reaches.
+        let full = Reader { config: &config.for_layer(layers, &family.moved(FULL)), ..whole };
         let layer = |layer| {
             let kind = Reader { layer, ..whole }.kind().value().unwrap_or_default();
             let config = &config.for_layer(layer, &family.moved(&kind));
             Reader { config, layer, ..whole }.layer()
         };
         Blocks {
-            model: whole.model(),
+            model: whole.model(full.positions()),
             layers: (0..layers).map(layer).collect(),
-            notes: whole.notes(),
+            notes: full.notes(),
         }
     }
 
@@ -76,7 +80,7 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn model(&self) -> Block<Model> {
+    fn model(&self, positions: Said<Tokens>) -> Block<Model> {
         let (config, family) = (self.config, self.family);
         let norm = Block::<Rms>::new("rms")
             .set("eps", config.real("rms_norm_eps").or(family.epsilon), |it| it.eps)
@@ -94,7 +98,7 @@ impl Reader<'_> {
         Block::<Model>::new("model")
             .set("vocab", config.count("vocab_size"), |it| it.vocab)
             .set("hidden", config.count("hidden_size"), |it| it.hidden)
-            .bounds("positions", self.positions(), |it| Tokens(it.positions), is_within)
+            .bounds("positions", positions, |it| Tokens(it.positions), is_within)
             .block("norm", norm, |it| it.norm)
             .set("embedding_scale", family.says(scale), |it| it.embedding_scale)
             .unless("1")
@@ -129,6 +133,12 @@ impl Reader<'_> {
 
     fn of_layer(&self, key: &str) -> Said<String> {
         self.config.of_layer(key, self.layer, self.layers)
+    }
+
+    /// A flag. Where the family's default is `true`, its code takes a `null` for `false`.
+    fn switch(&self, key: &str) -> Said<bool> {
+        let is_off = self.config.is_null(key) && self.config.has_default(key);
+        if is_off { Said::because(key, "null", false) } else { self.config.flag(key) }
     }
 
     /// Keys that only some families' code reads; none, for the others.

@@ -198,6 +198,34 @@ fn a_fine_tunes_own_names_decide_its_prefix_and_whether_experts_are_stacked() {
 }
 
 #[test]
+fn older_words_and_nulls_mean_what_they_do_to_transformers() {
+    let spec =
+        |path: &str, edit: fn(&mut Value)| imported(&format!("{path}/config.json"), edit).unwrap();
+    let su = spec("phi3_mini_long", |config| config["rope_scaling"]["type"] = json!("su"));
+    assert_eq!(su, spec("phi3_mini_long", |_| ()));
+    assert!(
+        !spec("deepseek_v3", |config| config["rope_interleave"] = Value::Null)
+            .contains("neighbours")
+    );
+    assert!(
+        spec("deepseek_v3", |config| config["norm_topk_prob"] = Value::Null)
+            .contains("normalise = false")
+    );
+    let gemma = model(spec("gemma4", |config| config["text_config"]["layer_types"] = Value::Null));
+    assert!(gemma.layers.iter().map(|it| it.attention.sliding_window()).eq([
+        Some(37),
+        Some(37),
+        Some(37),
+        None
+    ]));
+    let stretched = spec("gemma3_text", |config| {
+        config["rope_parameters"] =
+            json!({ "full_attention": { "rope_type": "yarn", "factor": 4 } })
+    });
+    assert_eq!(model(stretched).positions, 4_096);
+}
+
+#[test]
 fn a_block_that_a_family_has_by_default_is_refused_though_no_key_is_there() {
     let error = imported("gemma4/config.json", |config| {
         config["text_config"].as_object_mut().unwrap().remove("hidden_size_per_layer_input");

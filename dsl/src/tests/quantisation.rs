@@ -148,6 +148,23 @@ fn only_the_patterns_that_name_a_matrix_are_kept() {
 }
 
 #[test]
+fn what_tools_write_beside_their_formats_is_understood() {
+    let fp8 =
+        json!({ "quant_method": "fp8", "weight_block_size": [128, 128], "expert_dtype": "fp8" });
+    assert_eq!(matrices(&llama(fp8)), "fp8");
+    let awq = json!({ "quant_method": "awq", "sym": true, "damp_percent": 0.1, "modules_to_not_convert": ["model.layers.0."] });
+    assert_eq!(matrices(&llama(awq)), "awq(group=128,except=[model.layers.0])");
+    let dense = json!({ "sparsity_config": { "format": "dense" }, "ignore": ["lm_head"] });
+    let wide = compressed(four_bits("scale_dtype", json!("torch.float32")), dense);
+    assert!(!matrices(&llama(wide.clone())).contains("bf16"));
+    let gates = matrices(&config("qwen3_5", "quantization_config", wide));
+    assert!(
+        gates.contains("layers.*.linear_attn.in_proj_a") && !gates.contains("lm_head"),
+        "{gates}"
+    );
+}
+
+#[test]
 fn the_tensors_decide_where_they_are_at_hand() {
     let mut tensors = BTreeMap::new();
     for layer in 0..3 {

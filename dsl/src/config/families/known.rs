@@ -68,7 +68,7 @@ const DEEPSEEK: Family = Family {
     model_type: "deepseek_v3",
     class: "DeepseekV3ForCausalLM",
     traits: &[Latent],
-    defaults: || json!({ "n_group": 8, "topk_group": 4 }),
+    defaults: || json!({ "n_group": 8, "topk_group": 4, "rope_interleave": true, "norm_topk_prob": true }),
     routing: Routing::BiasedSigmoid,
     is_dense: first_are_dense,
     ..LLAMA
@@ -127,6 +127,7 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         model_type: "phi3",
         class: "Phi3ForCausalLM",
+        traits: &[OnlyLongRope],
         defaults: || json!({ "partial_rotary_factor": null, "original_max_position_embeddings": 4_096 }),
         epsilon: 1e-5,
         window: Window::Always(None),
@@ -144,6 +145,7 @@ pub(super) const FAMILIES: &[Family] = &[
         ..QWEN2
     },
     QWEN3,
+    Family { model_type: "qwen3_vl_text", defaults: || json!({ "rope_theta": 500_000 }), ..QWEN3 },
     Family {
         model_type: "qwen3_moe",
         class: "Qwen3MoeForCausalLM",
@@ -174,6 +176,7 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         model_type: "deepseek_v32",
         class: "DeepseekV32ForCausalLM",
+        traits: &[Latent, NeighbourPairs],
         indexer_pairing: Some(Pairing::Halves),
         ..DEEPSEEK
     },
@@ -184,7 +187,7 @@ pub(super) const FAMILIES: &[Family] = &[
         defaults: || {
             json!({
                 "partial_rotary_factor": 0.5, "use_qk_norm": false, "routed_scaling_factor": 1.0,
-                "first_k_dense_replace": 1,
+                "first_k_dense_replace": 1, "norm_topk_prob": true,
             })
         },
         epsilon: 1e-5,
@@ -194,7 +197,12 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         model_type: "glm4_moe_lite",
         class: "Glm4MoeLiteForCausalLM",
-        defaults: || json!({ "routed_scaling_factor": 1.8, "first_k_dense_replace": 1 }),
+        defaults: || {
+            json!({
+                "routed_scaling_factor": 1.8, "first_k_dense_replace": 1, "rope_interleave": true,
+                "norm_topk_prob": true,
+            })
+        },
         epsilon: LATENT_EPSILON,
         ..DEEPSEEK
     },
@@ -233,6 +241,7 @@ pub(super) const FAMILIES: &[Family] = &[
             ScaledEmbedding,
             OutputNorms,
             StoredScale,
+            EndsFull,
             QkNorm,
             ValueNorm,
             UnscaledScores,
@@ -310,14 +319,14 @@ const QWEN_VISION: Wrapper = Wrapper {
     text: "qwen3_5_text",
     under: "model.language_model",
     names: &[],
-    unread: &["model.visual.*"],
+    unread: &["*visual.*"],
 };
 
 pub(super) const WRAPPERS: &[Wrapper] = &[
     Wrapper {
         model_type: "qwen3_vl",
         class: "Qwen3VLForConditionalGeneration",
-        text: "qwen3",
+        text: "qwen3_vl_text",
         ..QWEN_VISION
     },
     QWEN_VISION,
@@ -348,12 +357,7 @@ pub(super) const WRAPPERS: &[Wrapper] = &[
         model_type: "gemma4",
         class: "Gemma4ForConditionalGeneration",
         text: "gemma4_text",
-        unread: &[
-            "model.vision_tower.*",
-            "model.embed_vision.*",
-            "model.audio_tower.*",
-            "model.embed_audio.*",
-        ],
+        unread: &["*vision_tower.*", "*embed_vision.*", "*audio_tower.*", "*embed_audio.*"],
         ..QWEN_VISION
     },
 ];

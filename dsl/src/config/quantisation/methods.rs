@@ -48,6 +48,7 @@ fn fp8(object: &mut Object, declared: &mut Declared) -> Option<Stored> {
     object.only("scale_fmt", &["float", "ue8m0"], "scales' format");
     object.only("activation_scheme", &["dynamic", "static"], "activations' scales");
     object.only("weight_per_tensor", &["false"], "leave `weight_block_size` out instead");
+    object.only("expert_dtype", &["fp8"], "experts' format");
     object.skip("act_per_tensor");
     declared.activations = true;
     match object.get("weight_block_size") {
@@ -81,6 +82,8 @@ fn awq(object: &mut Object) -> Option<Stored> {
     object.only("desc_act", &["false"], "activation order");
     object.only("backend", &["autoawq", "auto"], "order of nibbles");
     object.skip("do_fuse fuse_max_seq_len modules_to_fuse exllama_config");
+    // transformers also writes these, which only steered the calibration.
+    object.skip("damp_percent act_group_aware sym true_sequential batch_size cache_block_outputs");
     let key = ["group_size", "q_group_size"].into_iter().find(|key| object.get(key).is_some());
     key.map_or(Some(128), |key| group(object, key)).map(Stored::awq)
 }
@@ -100,9 +103,12 @@ fn compressed_tensors(
 ) -> Option<Stored> {
     object.skip("version global_compression_ratio");
     object.only("quantization_status", &["compressed", "frozen"], "the weights are not packed");
-    object.only("sparsity_config", &["{}"], "sparse weights");
+    // A dense layout holds its zeros like any other weight.
+    if object.get("sparsity_config").is_some_and(|it| it["format"] != "dense") {
+        object.only("sparsity_config", &["{}"], "sparse weights");
+    }
     object.only("transform_config", &["{}"], "rotated weights");
-    declared.covers_head = true;
+    declared.covers_all = true;
     let stored = object.within("config_groups", |groups| {
         let mut first = None;
         for key in groups.keys() {
@@ -141,6 +147,8 @@ fn config_group(group: &mut Object, scales: Element, declared: &mut Declared) ->
         weights.only("actorder", &["false", "weight", "static"], "activation order");
         let floats = ["torch.bfloat16", "torch.float16", "torch.float32"];
         weights.only("scale_dtype", &floats, "scales' format");
+        let is_wide = weights.text("scale_dtype").is_some_and(|dtype| dtype != floats[0]);
+        let scales = if is_wide { Element::F32 } else { scales };
         let [kind, bits, strategy] = ["type", "num_bits", "strategy"].map(|key| weights.text(key));
         match (kind.as_deref(), bits.as_deref(), strategy.as_deref()) {
             (Some("int"), Some("4"), Some("group")) => {

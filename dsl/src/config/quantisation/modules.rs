@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use plimsoll_ir::{Packing, Stored, tensor_name};
 
 use crate::diagnostic::clipped;
-use crate::model::Model;
+use crate::model::{Attention, Ffn, Keys, Layer, Model};
 use crate::quantisation::names;
 use crate::tensors::Tensor;
 
@@ -52,19 +52,24 @@ pub(super) fn by_tensors(
 }
 
 /// Keeps those of `ignored` that name a matrix that would otherwise be quantised.
-pub(super) fn by_name(model: &Model, ignored: &[String], covers_head: bool) -> Lists {
+pub(super) fn by_name(model: &Model, ignored: &[String], covers_all: bool) -> Lists {
     let mut patterns = BTreeSet::new();
     for entry in ignored {
         match entry.strip_prefix("re:") {
-            None => _ = patterns.insert(entry.clone()),
+            None => _ = patterns.insert(entry.trim_matches('.').to_owned()),
             Some(expression) => patterns.extend(globs(expression).ok_or_else(|| {
                 let entry = clipped(&format!("{entry:?}"));
                 format!("the pattern {entry} is not understood; import the folder with its weights")
             })?),
         }
     }
-    let head = model.tensors.stem(Tensor::Head);
-    let has_head = covers_head && !model.tied_head && !patterns.iter().any(|it| names(it, &head));
+    let is_ignored = |stem: &String| {
+        let mut modules = (0..model.layers.len()).map(|layer| tensor_name(stem, layer, 0));
+        modules.any(|module| patterns.iter().any(|pattern| names(pattern, &module)))
+    };
+    let others = other_linears(model).into_iter().filter(|_| covers_all);
+    let others = others.map(|it| model.tensors.stem(it)).filter(|stem| !is_ignored(stem));
+    let also = others.map(|stem| stem.replace("{layer}", "*")).collect();
 
     let layers = 0..model.layers.len();
     let stems = Tensor::ALL.iter().filter(|it| it.is_quantised()).map(|&it| model.tensors.stem(it));
@@ -84,7 +89,27 @@ pub(super) fn by_name(model: &Model, ignored: &[String], covers_head: bool) -> L
             patterns.insert(of("*"));
         }
     }
-    Ok([patterns, has_head.then_some(head).into_iter().collect()])
+    Ok([patterns, also])
+}
+
+/// The model's matrices that transformers makes `Linear` modules, and that a format leaves out.
+fn other_linears(model: &Model) -> BTreeSet<Tensor> {
+    let of_layer = |layer: &Layer| {
+        let is_delta = matches!(layer.attention, Attention::DeltaNet(_));
+        [
+            (Tensor::Head, !model.tied_head),
+            (Tensor::DeltaStep, is_delta),
+            (Tensor::DeltaStrength, is_delta),
+            (Tensor::IndexWeights, matches!(layer.attention.keys(), Keys::Indexed(_))),
+            (Tensor::SharedWeight, matches!(layer.ffn, Ffn::Experts(it) if it.shared_gate)),
+        ]
+    };
+    model
+        .layers
+        .iter()
+        .flat_map(of_layer)
+        .filter_map(|(tensor, has)| has.then_some(tensor))
+        .collect()
 }
 
 /// Patterns for the modules whose names a simple regular expression matches the start of.

@@ -4,14 +4,13 @@ use super::super::families::Window;
 use super::super::said::Term;
 use super::*;
 
-const FULL: &str = "full_attention";
-
 impl Reader<'_> {
     /// The layer's entry of `layer_types`.
     pub(super) fn kind(&self) -> Said<String> {
         let usual = self.family.pattern.map(|(kind, key, period)| {
             let period = self.config.count(key).or(period);
-            let is_full = |period| (self.layer as u32 + 1).is_multiple_of(period);
+            let ends = self.family.has(Trait::EndsFull) && self.layer + 1 == self.layers;
+            let is_full = |period| ends || (self.layer as u32 + 1).is_multiple_of(period);
             period.map(|period| if is_full(period) { FULL } else { kind }.to_owned())
         });
         let listed = self.of_layer("layer_types");
@@ -113,7 +112,10 @@ impl Reader<'_> {
 
     fn latent(&self) -> Block<Latent> {
         let config = self.config;
-        let pairing = self.pairing("rope_interleave").or(Pairing::Neighbours);
+        let mut pairing = self.pairing("rope_interleave").or(Pairing::Neighbours);
+        if self.family.has(Trait::NeighbourPairs) {
+            pairing = pairing.always(Pairing::Neighbours);
+        }
         let [nope_dim, rope_dim] =
             ["qk_nope_head_dim", "qk_rope_head_dim"].map(|key| config.count(key));
         let dim: f64 = [&nope_dim, &rope_dim].iter().flat_map(|it| it.value()).map(f64::from).sum();
@@ -207,7 +209,7 @@ impl Reader<'_> {
 
     fn pairing(&self, keys: &str) -> Said<Pairing> {
         let pairing = |interleaves| if interleaves { Pairing::Neighbours } else { Pairing::Halves };
-        self.config.flag(keys).map(pairing)
+        self.switch(keys).map(pairing)
     }
 }
 

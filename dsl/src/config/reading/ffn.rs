@@ -39,7 +39,7 @@ impl Reader<'_> {
         let scoring = [("softmax", Routing::Softmax), ("sigmoid", Routing::BiasedSigmoid)];
         let method = [("greedy", Routing::Softmax), ("noaux_tc", Routing::BiasedSigmoid)];
         let (scale, normalise) =
-            (config.real("routed_scaling_factor"), config.flag("norm_topk_prob"));
+            (config.real("routed_scaling_factor"), self.switch("norm_topk_prob"));
         let (normalise, scale) = match routing {
             Routing::BiasedSigmoid => (normalise.or(true), scale.or(2.5)),
             Routing::Softmax | Routing::ScaledSoftmax if family.has(Trait::NormalisedExperts) => {

@@ -52,7 +52,12 @@ impl Reader<'_> {
     }
 
     fn scaling_kind(&self) -> Said<String> {
-        self.config.text("rope.rope_type rope.type").or("default".to_owned())
+        let is_long =
+            |kind: &str| self.family.has(Trait::OnlyLongRope) && ["su", "yarn"].contains(&kind);
+        let kind = |kind: &serde_json::Value| {
+            Some(kind.as_str().map(|it| if is_long(it) { "longrope" } else { it })?.to_owned())
+        };
+        self.config.read("rope.rope_type rope.type", "a string", kind).or("default".to_owned())
     }
 
     fn is_scaled_by(&self, kind: &str) -> bool {
@@ -166,6 +171,9 @@ impl Reader<'_> {
         let usual = config.real("rope.factor").or_else(stretch);
         let usual = usual.map(|factor| (1.0 + factor.max(1.0).ln() / original.ln()).sqrt());
         Block::<LongRope>::new("longrope")
+            .holds("original", config.tokens("original_max_position_embeddings"), |it| {
+                Tokens(it.original)
+            })
             .set("original", self.original(), |it| Tokens(it.original))
             .set("amplitude", config.real("rope.attention_factor").or_else(usual), |it| {
                 it.amplitude

@@ -54,3 +54,19 @@ fn a_latent_too_wide_for_shared_memory_is_refused_with_the_numbers() {
     let error = compiled(&model).err().unwrap();
     assert!(error.contains("attention_decode") && error.contains("231424"), "{error}");
 }
+
+#[test]
+fn the_printed_source_defines_no_type_twice() {
+    let source = plimsoll_codegen::cuda::source(
+        &family("qwen3_5_moe"),
+        &target(&small::<Roomy>(), Precision::Bf16),
+    );
+    let templates = source.split("\nnamespace ").next().unwrap().lines();
+    let defined = templates
+        .filter_map(|line| line.split_once("struct ").filter(|_| !line.starts_with([' ', '/'])));
+    let names: Vec<_> = defined
+        .filter_map(|(_, rest)| rest.split(' ').find(|word| !word.starts_with("alignas")))
+        .collect();
+    let twice = (0..names.len()).filter(|&at| names[..at].contains(&names[at])).map(|at| names[at]);
+    assert!(names.len() > 30 && twice.clone().next().is_none(), "{:?}", Vec::from_iter(twice));
+}
