@@ -102,6 +102,7 @@ fn module(plan: &Plan, worker: &Worker, graph: &Graph, meant: &str) -> Result<To
     let [context, positions, headroom, share, pool, page] =
         [context.0, positions.0, headroom, share.0, pool.0, page.0].map(Literal::u64_unsuffixed);
     let devices = devices(&worker.stages);
+    let watch = plan.watch.iter().map(|kind| kind.name());
     let pages = format!("{:?}", PageKind::of(&worker.target));
     let [tools, reasoning] = [plan.formats.tools, plan.formats.reasoning].map(option);
     let proof = quote! {
@@ -121,7 +122,7 @@ fn module(plan: &Plan, worker: &Worker, graph: &Graph, meant: &str) -> Result<To
 
             const CAPACITY: Capacity = #proof;
 
-            pub static WORKER: Worker = Worker { capacity: CAPACITY, cuda: #is_cuda, pages: #pages, graph: #meant, formats: Formats { tools: #tools, reasoning: #reasoning }, load };
+            pub static WORKER: Worker = Worker { capacity: CAPACITY, cuda: #is_cuda, pages: #pages, graph: #meant, watch: &[#(#watch),*], formats: Formats { tools: #tools, reasoning: #reasoning }, load };
 
             fn load(weights: &Weights, threads: Option<usize>) -> Loaded {
                 let backend = #backend;

@@ -17,6 +17,8 @@ pub struct Plan {
     /// How long an unused prefix stays cached, in seconds; `None` turns the cache off.
     pub prefix_cache: Option<u64>,
     pub redact: Vec<Redact>,
+    /// The kinds that trip the wire in a reply whose prompt lacks them.
+    pub watch: Vec<Redact>,
     pub formats: Formats,
     /// One `Role::Worker`, or `Role::Prefill` and then `Role::Decode`.
     pub workers: Vec<Worker>,

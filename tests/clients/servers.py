@@ -50,6 +50,7 @@ class Server:
     url: str
     key: str
     pid: int
+    admin_url: str = ""
 
     def send(
         self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None, method: str | None = None
@@ -100,7 +101,8 @@ def serve(binary: Path, flags: Sequence[str], environment: Mapping[str, str], mo
             while not (ready := re.search(r"listening on (http://[\d.:]+)\D", log.read_text())):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.02)
-            yield Server(ready[1], KEY, process.pid)
+            admin = re.search(r"page is at (http://[\d.:]+)", log.read_text())
+            yield Server(ready[1], KEY, process.pid, admin[1] if admin else "")
             assert process.poll() is None and "panic" not in log.read_text(), log.read_text()[-2000:]
         finally:
             process.kill()

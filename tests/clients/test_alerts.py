@@ -21,6 +21,8 @@ CASES: list[tuple[str, dict[str, str], list[int], list[int]]] = [
     ("StampFailure", {"plimsoll_stamp_failures_total": "_x10 1x19"}, [9, 20], [10]),
     ("BadHandOff", {'plimsoll_handoffs_total{outcome="corrupt"}': "_x10 1x19"}, [9, 20], [10]),
     ("BadHandOff", {'plimsoll_handoffs_total{outcome="transferred"}': "_x5 1+1x19"}, [5, 20], []),
+    ("Tripwire", {'plimsoll_tripwire_total{kind="email"}': "0x9 1x19 9x19"}, [10, 29, 45], [30]),
+    ("Tripwire", {'plimsoll_tripwire_total{kind="email"}': "0+1x1500 1600x9"}, [1500], [1501]),
     ("AuditFailing", {"plimsoll_audit_failing": "0 1 0"}, [0, 2], [1]),
     ("LogDropped", {"plimsoll_log_lines_dropped_total": "0x9 7x19"}, [9, 20], [10]),
     ("ReloadFailing", {'plimsoll_reload_failing{file="keys"}': "0 1 1 0"}, [1, 3], [2]),
@@ -77,7 +79,7 @@ def test_each_alert_fires_on_its_fault_and_only_then(tmp_path: Path) -> None:
 
 @needs_promtool
 def test_a_healthy_server_has_every_metric_and_fires_nothing(tmp_path: Path) -> None:
-    with serve_fixture("llama", *TINY) as server:
+    with serve_fixture("llama_tight", *TINY) as server:
         server.answer(TEXT, prompt="a", max_tokens=1)
         text = server.send("/metrics").body.decode()
     samples = dict(line.rsplit(" ", 1) for line in text.splitlines() if not line.startswith("#"))

@@ -3,6 +3,7 @@
 mod audit;
 mod import;
 mod k8s;
+mod keys;
 mod lsp;
 mod new;
 mod spec;
@@ -61,6 +62,9 @@ enum Command {
     },
     /// Make a crate that serves a model
     New(new::Options),
+    /// Make and check tenants' keys
+    #[command(subcommand)]
+    Keys(keys::Command),
     /// Print what the compiler generates
     #[command(subcommand)]
     Emit(Emit),
@@ -99,6 +103,7 @@ fn main() -> ExitCode {
         Command::Lsp { stdio: _ } => lsp::run(),
         Command::Import { source, name } => import::run(&source, name.as_deref()),
         Command::New(options) => new::run(&options),
+        Command::Keys(command) => keys::run(&command),
         Command::Emit(Emit::Rust(deployment)) => spec::emit_rust(&deployment),
         Command::Emit(Emit::Cuda(deployment)) => spec::emit_cuda(&deployment),
         Command::Emit(Emit::K8s(options)) => k8s::run(&options),

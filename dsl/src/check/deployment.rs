@@ -53,8 +53,10 @@ pub(super) fn deployment(
         field.within(Dimension::Windows, 1..=u32::MAX.into(), " windows")
     });
     let prefix_cache = fields.or("prefix_cache", Some(DEFAULT_PREFIX_CACHE_SECONDS), prefix_cache);
-    let redact = fields.or("redact", Vec::new(), |list| {
-        list.list(|item| item.choice(&Redact::ALL.map(|kind| (kind.name(), kind))))
+    let [redact, watch] = ["redact", "watch"].map(|key| {
+        fields.or(key, Vec::new(), |list| {
+            list.list(|item| item.choice(&Redact::ALL.map(|kind| (kind.name(), kind))))
+        })
     });
     let tool_format = fields.or("tool_format", None, |field| format(field, &Formats::TOOLS));
     let reasoning_format =
@@ -107,6 +109,7 @@ pub(super) fn deployment(
         tenant: tenant?,
         prefix_cache: prefix_cache?,
         redact: redact?,
+        watch: watch?,
         formats: Formats { tools: tool_format?, reasoning: reasoning_format? },
         workers,
     })

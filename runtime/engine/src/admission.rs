@@ -1,5 +1,6 @@
 //! The only way into the queue.
 
+use std::num::NonZeroU8;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,6 +34,7 @@ pub(crate) struct Ceilings {
     pub queued: Option<u32>,
     /// Of each group's pool.
     pub share: Share,
+    pub weight: NonZeroU8,
 }
 
 impl Admitted {
@@ -47,6 +49,12 @@ impl Admitted {
     /// changes no other tenant's turn, and stops nothing that has started.
     pub fn set_priority(&mut self, priority: i64) {
         self.sequences.iter_mut().for_each(|sequence| sequence.priority = priority);
+    }
+
+    /// Tenants that wait for the engine are served in the ratio of their weights; the default is
+    /// one. The weight of a tenant's latest request is the one in force.
+    pub fn set_weight(&mut self, weight: NonZeroU8) {
+        self.limits.weight = weight;
     }
 
     /// Keeps each sequence from choosing a stop token until its reply has this many tokens, unless
@@ -158,6 +166,7 @@ impl Admission {
             running: limits.running.map_or(usize::MAX, |limit| limit as usize),
             queued: limits.queued,
             share: self.share(tenant),
+            weight: NonZeroU8::MIN,
         };
         Ok((Admitted { place, limits, sequences, engine: self.secret }, displaced))
     }

@@ -33,6 +33,14 @@ pub struct Deployment {
     pub workers: Workers,
 }
 
+impl Deployment {
+    /// Its workers all have the same.
+    pub(crate) fn watch(&self) -> &'static [&'static str] {
+        let (Workers::Single(worker) | Workers::Split { decode: worker, .. }) = self.workers;
+        worker.watch
+    }
+}
+
 /// A deployment's topology.
 #[derive(Clone, Copy, Debug)]
 pub enum Workers {
@@ -50,6 +58,8 @@ pub struct Worker {
     pub pages: &'static str,
     /// The op graph that its backend is held to, as JSON.
     pub graph: &'static str,
+    /// The kinds of identifier that trip its wire. They are those of `redact`.
+    pub watch: &'static [&'static str],
     /// The formats of calls and reasoning that the spec names.
     pub formats: Formats<'static>,
     /// Allocates everything and loads the weights. It takes the number of threads, or `None` for

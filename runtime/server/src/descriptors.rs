@@ -26,11 +26,11 @@ pub struct Shares {
 
 impl Shares {
     /// Raises the limit on open files to fit, or else lowers the shares. Call it once the model is
-    /// loaded.
-    pub fn take(connections: u32, hands_off: bool, grammars: u32) -> Result<Shares> {
+    /// loaded. The `admin` address's are kept back.
+    pub fn take(connections: u32, hands_off: bool, grammars: u32, admin: u32) -> Result<Shares> {
         let handoff = if hands_off { HANDOFF } else { 0 };
         let wanted = Shares { connections, surplus: SURPLUS, handoff, grammars };
-        let taken = process::open_files() + u64::from(KEPT_BACK);
+        let taken = process::open_files() + u64::from(KEPT_BACK + admin);
         let files = process::allow_open_files(taken + wanted.total() + u64::from(MARGIN));
         let least = taken + u64::from(LEAST);
         ensure!(

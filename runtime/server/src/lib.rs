@@ -4,6 +4,7 @@
 //! [`deployment::Deployment::load`] starts an engine for embedding.
 
 mod accounts;
+mod admin;
 mod api;
 pub mod commands;
 pub mod deployment;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use plimsoll_engine::{Ended, Finish};
 use plimsoll_tenancy::audit::{Ending, Entry, Receipt, Subject, Unwritable};
 
-use crate::accounts::Open;
+use crate::accounts::{Booked, Open};
 use crate::metrics::Metrics;
 use crate::state::{Caller, State};
 
@@ -49,6 +49,8 @@ pub struct Recorder {
     first_token: Option<Instant>,
     cache_seconds: u64,
     hold: Option<Duration>,
+    tripped: Vec<&'static str>,
+    booked: Option<Booked>,
     _open: Open,
 }
 
@@ -57,6 +59,7 @@ impl Recorder {
         state: &State,
         caller: &Caller,
         prompt_tokens: u64,
+        booked: Booked,
     ) -> Result<Self, Unwritable> {
         let subject = || Subject {
             id: caller.request_id.to_string(),
@@ -69,7 +72,7 @@ impl Recorder {
             client_request_id: caller.trace.client_request_id.clone(),
             traceparent: caller.trace.traceparent.clone(),
         };
-        let (open, admitted) = (state.accounts.of(&caller.tenant.name).open(), Instant::now());
+        let (open, admitted) = (caller.account.clone().open(), Instant::now());
         let audit = match &state.guards.audit {
             Some(log) => Some(log.admit(subject()).await?),
             None => None,
@@ -88,6 +91,8 @@ impl Recorder {
             first_token: None,
             cache_seconds: state.cache_seconds(),
             hold: None,
+            tripped: Vec::new(),
+            booked: Some(booked),
             _open: open,
         })
     }
@@ -103,6 +108,11 @@ impl Recorder {
         self.hold = Some(time);
     }
 
+    /// The kinds of identifier that its replies held, and its prompts did not.
+    pub fn tripped(&mut self, kinds: Vec<&'static str>) {
+        self.tripped = kinds;
+    }
+
     /// One of its sequences has left the queue.
     pub fn started(&mut self) {
         self.started.get_or_insert_with(Instant::now);
@@ -115,11 +125,11 @@ impl Recorder {
         if self.latest.len() <= choice {
             self.latest.resize(choice + 1, None);
         }
-        let (histogram, since) = match self.latest[choice].replace(now) {
+        let (timing, since) = match self.latest[choice].replace(now) {
             Some(previous) => (&self.metrics.inter_token, previous),
             None => (&self.metrics.first_token, self.caller.arrived),
         };
-        histogram.observe((now - since).as_secs_f64());
+        timing.observe(now - since);
         self.completion_tokens += 1;
     }
 
@@ -157,6 +167,7 @@ impl Recorder {
             first_token_ms: self.first_token.map(|at| ms(at - arrived)),
             total_ms: Some(ms(now - arrived)),
             cache_seconds: Some(self.cache_seconds),
+            tripped: self.tripped.clone(),
             hold_seconds: self.hold.map(|time| time.as_secs_f64().ceil() as u64),
         }
     }
@@ -165,8 +176,22 @@ impl Recorder {
 impl Drop for Recorder {
     fn drop(&mut self) {
         let Self { prompt_tokens, cached_tokens, completion_tokens, .. } = *self;
-        let Ending { outcome, queue_ms, first_token_ms, total_ms, .. } = self.ending();
+        let ending @ Ending { outcome, queue_ms, first_token_ms, total_ms, .. } = self.ending();
         self.end_entry();
+        self.caller.account.totals().add(prompt_tokens, &ending);
+        // One that never started costs nothing.
+        if let Some(booked) = self.booked.take().filter(|_| self.started.is_some()) {
+            booked.spend(prompt_tokens + completion_tokens);
+        }
+        for &kind in &ending.tripped {
+            self.metrics.trips.get_or_create(&[("kind", kind)]).inc();
+            tracing::warn!(
+                request_id = &*self.caller.request_id,
+                tenant = &*self.caller.tenant.name,
+                kind,
+                "a reply holds an identifier that its prompt does not"
+            );
+        }
 
         let elapsed = self.caller.arrived.elapsed();
         self.metrics.outcomes.get_or_create(&[("outcome", outcome)]).inc();

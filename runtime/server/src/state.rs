@@ -9,12 +9,12 @@ use plimsoll_capacity::Capacity;
 use plimsoll_engine::{Census, Engine, Health, Tenant};
 use plimsoll_tenancy::Watched;
 use plimsoll_tenancy::audit::{AuditLog, Unwritable};
-use plimsoll_tenancy::keys::{Digest, Keys};
+use plimsoll_tenancy::keys::{Digest, Keys, Terms};
 use plimsoll_tenancy::sandbox::Enforced;
-use plimsoll_text::Text;
+use plimsoll_text::{LoadError, Text, Tripwire};
 use tokio::sync::{oneshot, watch};
 
-use crate::accounts::Accounts;
+use crate::accounts::{Account, Accounts, Booked};
 use crate::api::Live;
 use crate::deployment::Deployment;
 use crate::grammars::Grammars;
@@ -31,6 +31,7 @@ pub struct State {
     pub capacity: Capacity,
     pub engine: Engine,
     pub text: Arc<Text>,
+    pub tripwire: Option<Arc<Tripwire>>,
     pub grammars: Grammars,
     /// The names that requests may give as their `model`; never empty.
     pub model_names: Vec<String>,
@@ -64,6 +65,8 @@ pub struct Guards {
 #[derive(Clone)]
 pub struct Caller {
     pub tenant: Tenant,
+    pub terms: Terms,
+    pub account: Arc<Account>,
     pub key_id: Arc<str>,
     /// `None` on a server without keys.
     pub secret: Option<Digest>,
@@ -84,13 +87,14 @@ impl State {
         guards: Guards,
         room: Room,
         grammars: Grammars,
-    ) -> Self {
-        Self {
+    ) -> Result<Self, LoadError> {
+        Ok(Self {
             deployment,
             capacity: model.engine.info().capacity,
             engine: model.engine,
             text: Arc::new(model.text),
-            metrics: Arc::new(Metrics::new(&model_names[0])),
+            metrics: Arc::new(Metrics::new(&model_names[0], deployment.watch())),
+            tripwire: Tripwire::new(deployment.watch())?.map(Arc::new),
             grammars,
             model_names,
             fingerprint: identity.fingerprint,
@@ -103,12 +107,17 @@ impl State {
             accounts: Accounts::default(),
             reloads: watch::Sender::new(()),
             draining: AtomicBool::new(false),
-        }
+        })
     }
 
     /// Records that a request is about to go to the engine. After an error it must not.
-    pub async fn record(&self, caller: &Caller, prompt: usize) -> Result<Recorder, Unwritable> {
-        Recorder::admit(self, caller, prompt as u64).await
+    pub async fn record(
+        &self,
+        caller: &Caller,
+        prompt: usize,
+        booked: Booked,
+    ) -> Result<Recorder, Unwritable> {
+        Recorder::admit(self, caller, prompt as u64, booked).await
     }
 
     /// How long an unused prefix stays cached.

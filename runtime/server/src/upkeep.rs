@@ -20,6 +20,10 @@ type File = (&'static str, Arc<dyn Reload>);
 pub type Followed = Vec<File>;
 
 pub const KEYS: &str = "keys";
+pub const ADMIN_KEYS: &str = "admin_keys";
+pub const TLS: &str = "tls";
+pub const HANDOFF: &str = "handoff";
+pub const NAMES: [&str; 4] = [KEYS, ADMIN_KEYS, TLS, HANDOFF];
 
 /// Starts the work. It ends with the runtime from which this is called.
 pub fn start(state: &Arc<State>, journal: &Arc<Journal>, files: Followed) -> io::Result<()> {

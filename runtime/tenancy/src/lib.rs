@@ -1,10 +1,11 @@
-//! Plimsoll's tenant keys, certificates, audit log, sandbox and worker processes. Nothing here
+//! Plimsoll's tenant keys, rates, certificates, audit log, sandbox and worker processes. Nothing here
 //! knows HTTP.
 
 pub mod audit;
 pub mod keys;
 pub mod lines;
 pub mod process;
+pub mod rate;
 pub mod sandbox;
 pub mod tls;
 mod watched;

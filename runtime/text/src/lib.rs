@@ -16,6 +16,7 @@ mod stop;
 mod template;
 mod thinking;
 mod tokenizer;
+mod tripwire;
 mod vocabulary;
 
 #[cfg(test)]
@@ -34,6 +35,7 @@ pub use reply::{Delta, ReplyParser, Thinking, ToolCall};
 pub use stop::{StopScanner, Stops};
 pub use template::EFFORTS;
 pub use tokenizer::Tokenizer;
+pub use tripwire::{Known, Tripwire, Wire};
 
 use files::Files;
 use format::{CallFormat, Pattern, ReasoningFormat};

@@ -40,26 +40,32 @@ const KINDS: [(&str, &str, &[&str]); 3] = [
     ),
 ];
 
+/// The patterns of these kinds in that order, each with its kind and its mask. `key` is the spec's.
+pub(crate) fn patterns(
+    key: &str,
+    kinds: &[&str],
+) -> Result<Vec<(Regex, &'static str, &'static str)>, LoadError> {
+    if let Some(kind) = kinds.iter().find(|kind| KINDS.iter().all(|known| known.0 != **kind)) {
+        return Err(LoadError::new(key, format!("`{kind}` is not a kind of identifier")));
+    }
+    let mut all = Vec::new();
+    for (kind, mask, patterns) in KINDS.into_iter().filter(|known| kinds.contains(&known.0)) {
+        for pattern in patterns {
+            let regex = RegexBuilder::new(pattern).unicode(false).build();
+            all.push((regex.map_err(|error| LoadError::new(key, error))?, kind, mask));
+        }
+    }
+    Ok(all)
+}
+
 /// The patterns in force, with their masks.
 #[derive(Default)]
 pub(crate) struct Redactor(Vec<(Regex, &'static str)>);
 
 impl Redactor {
     pub fn new(kinds: &[&str]) -> Result<Redactor, LoadError> {
-        if let Some(kind) = kinds.iter().find(|kind| KINDS.iter().all(|known| known.0 != **kind)) {
-            return Err(LoadError::new(
-                "redact",
-                format!("`{kind}` is not a kind of text to mask"),
-            ));
-        }
-        let mut passes = Vec::new();
-        for (_, mask, patterns) in KINDS.into_iter().filter(|known| kinds.contains(&known.0)) {
-            for pattern in patterns {
-                let regex = RegexBuilder::new(pattern).unicode(false).build();
-                passes.push((regex.map_err(|error| LoadError::new("redact", error))?, mask));
-            }
-        }
-        Ok(Redactor(passes))
+        let passes = patterns("redact", kinds)?.into_iter().map(|(regex, _, mask)| (regex, mask));
+        Ok(Redactor(passes.collect()))
     }
 
     pub fn apply<'a>(&self, text: &'a str) -> Cow<'a, str> {

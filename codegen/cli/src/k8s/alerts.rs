@@ -55,6 +55,17 @@ const ALERTS: &[Alert] = &[
         summary: "A prefill worker sent KV that decode refused.",
     },
     Alert {
+        name: "Tripwire",
+        // Models invent identifiers at some usual rate. A day has 144 such periods.
+        condition: Holds(
+            "increase(plimsoll_tripwire_total[10m]) > \
+             3 + 3 * increase(plimsoll_tripwire_total[1d]) / 144",
+        ),
+        lasting: None,
+        is_critical: false,
+        summary: "Unusually many replies hold an identifier that their prompts do not.",
+    },
+    Alert {
         name: "AuditFailing",
         condition: Holds("plimsoll_audit_failing == 1"),
         lasting: None,

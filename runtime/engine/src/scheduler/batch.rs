@@ -226,13 +226,9 @@ impl Scheduler {
         sequence.scheduled = end;
         sequence.in_flight += 1;
         sequence.unseen += usize::from(chooses);
-        if sequence.tenant != CANARY {
-            let tenant = &mut self.tenants[sequence.tenant];
-            tenant.served += (end - start) as u64;
-            self.most_served = self.most_served.max(tenant.served);
-        }
-        let choices = usize::from(chooses) + drafts;
-        Some(Part { sequence: sequence.id, rows: end - start, scores: scores.len(), choices })
+        let (id, tenant, choices) = (sequence.id, sequence.tenant, usize::from(chooses) + drafts);
+        self.serve(tenant, end - start);
+        Some(Part { sequence: id, rows: end - start, scores: scores.len(), choices })
     }
 }
 

@@ -65,7 +65,7 @@ impl Scheduler {
         });
     }
 
-    /// Frees an unclaimed hold, by the rule of [`Scheduler::richer_victim`]. A flood that queues at
+    /// Frees an unclaimed hold, by the rule of [`Scheduler::is_richer`]. A flood that queues at
     /// a decode worker would otherwise pin this whole pool until its tickets expired.
     pub(super) fn drop_richer_hold(
         &mut self,
@@ -74,9 +74,9 @@ impl Scheduler {
         wanted: usize,
     ) -> bool {
         let shelf = &self.kv.shelves[group];
-        let after = shelf.used_by(tenant) + wanted;
         let richer = self.holds.iter().filter(|(_, hold)| {
-            hold.claim.is_none() && shelf.used_by(hold.tenant) >= after + hold.tables[group].len()
+            hold.claim.is_none()
+                && self.is_richer(group, (hold.tenant, hold.tables[group].len()), (tenant, wanted))
         });
         let newest = richer.max_by_key(|(_, hold)| (shelf.used_by(hold.tenant), hold.expires));
         let newest = newest.map(|(id, _)| *id).and_then(|id| self.holds.remove(&id));

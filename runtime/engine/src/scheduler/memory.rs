@@ -82,20 +82,33 @@ impl Scheduler {
         let goes_on = |s: &Sequence| s.state == State::Active && !s.is_done();
         let others = requests.skip(1).filter(|(_, s)| goes_on(s) && eligible(s));
         let shelf = &self.kv.shelves[group];
-        others.max_by_key(|(_, s)| (shelf.used_by(s.tenant), s.id)).map(|(index, _)| index)
+        let wealth = |s: &Sequence| self.weigh(s.tenant, shelf.used_by(s.tenant));
+        others.max_by_key(|(_, s)| (wealth(s), s.id)).map(|(index, _)| index)
     }
 
-    /// A sequence that should make way for `wanted` more pages of `tenant`'s: one whose own tenant
-    /// would still have at least as many afterwards, so that the two cannot take turns for ever.
+    /// Whether the first tenant, with so many pages fewer, would still have as many as the second
+    /// with so many more. If only such a one makes way, the two cannot take turns for ever.
+    pub(super) fn is_richer(
+        &self,
+        group: usize,
+        (giver, fewer): (TenantId, usize),
+        (taker, more): (TenantId, usize),
+    ) -> bool {
+        let used = |tenant| self.kv.shelves[group].used_by(tenant);
+        self.weigh(giver, used(giver).saturating_sub(fewer))
+            >= self.weigh(taker, used(taker) + more)
+    }
+
+    /// A sequence that should make way for `wanted` more pages of `tenant`'s.
     pub(super) fn richer_victim(
         &self,
         tenant: TenantId,
         group: usize,
         wanted: usize,
     ) -> Option<usize> {
-        let shelf = &self.kv.shelves[group];
-        let after = shelf.used_by(tenant) + wanted;
-        self.victim(group, |other| shelf.used_by(other.tenant) >= after + other.tables[group].len())
+        self.victim(group, |other| {
+            self.is_richer(group, (other.tenant, other.tables[group].len()), (tenant, wanted))
+        })
     }
 
     /// Says whether pages were freed. While some are on their way back, nobody else is preempted.

@@ -4,12 +4,14 @@
 //! A step is planned in three passes: running sequences get their next page (`memory`), waiting
 //! ones start (`start`) or are held to the queue's limits (`queue`), and rows are packed (`batch`),
 //! as many of the prompts' as the streams can wait for (`pace`).
+//! `fairness` says whose turn it is in each.
 //! `results` applies what comes back, `drafts` drops the rows of wrong guesses, and `masks` applies what
 //! constraints make of a token.
 
 mod batch;
 mod census;
 mod drafts;
+mod fairness;
 mod handoff;
 mod line;
 mod masks;
@@ -21,6 +23,7 @@ mod results;
 mod start;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::num::NonZeroU8;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -43,15 +46,12 @@ use line::Line;
 use outbox::Outbox;
 use pace::Pace;
 
-/// How many steps' rows a tenant can save up by being served less than the others.
-const CREDIT_STEPS: u64 = 4;
-
 struct TenantState {
     limits: Ceilings,
     waiting: Line,
     /// Its sequences in [`Scheduler::running`].
     running: usize,
-    /// The rows computed for it. The least served tenant goes first.
+    /// The rows computed for it, weighed. The least served tenant goes first.
     served: u64,
     /// Its index in [`Scheduler::order`], if it is there.
     rank: Option<usize>,
@@ -149,7 +149,9 @@ impl Scheduler {
             stats: Stats::default(),
         };
         scheduler.stats.pool_pages = scheduler.kv.total(|shelf| shelf.limit);
-        scheduler.activate(CANARY, Ceilings { running: 1, queued: None, share: Share::WHOLE });
+        let limits =
+            Ceilings { running: 1, queued: None, share: Share::WHOLE, weight: NonZeroU8::MIN };
+        scheduler.activate(CANARY, limits);
         scheduler
     }
 
@@ -303,29 +305,6 @@ impl Scheduler {
         self.limit_queue();
         self.planned_at = self.now;
         self.pack(step)
-    }
-
-    /// Drops idle tenants from the order, limits the credit of the rest, and sorts them. Between
-    /// equals, the one whose request has waited longest goes first.
-    fn rank_tenants(&mut self) {
-        let floor = self.most_served.saturating_sub(CREDIT_STEPS * self.limits.rows as u64);
-        let tenants = &mut self.tenants;
-        self.order.retain(|&tenant| {
-            let state = &mut tenants[tenant];
-            state.served = state.served.max(floor);
-            state.rank = None;
-            if state.waiting.is_empty() && std::mem::take(&mut state.blocked) {
-                self.gate.set_blocked(tenant, false);
-            }
-            state.running > 0 || !state.waiting.is_empty()
-        });
-        self.order.sort_unstable_by_key(|&tenant| {
-            let state = &tenants[tenant];
-            (state.served, state.waiting.oldest(), tenant)
-        });
-        for (rank, &tenant) in self.order.iter().enumerate() {
-            tenants[tenant].rank = Some(rank);
-        }
     }
 
     pub fn steps_in_flight(&self) -> usize {

@@ -28,7 +28,7 @@ impl Scheduler {
         if let Some(request) = self.outbox.canary.begin(self.now) {
             self.start(Sequence { id: CANARY_ID, ..Sequence::new(CANARY, request, None, None) });
         }
-        let (mut rows, mut allowance) = (0, usize::MAX);
+        let (mut rows, mut allowance) = (0, u64::MAX);
         for rank in 0..self.order.len() {
             let tenant = self.order[rank];
             rows += self.prefill_rows(tenant);
@@ -40,7 +40,7 @@ impl Scheduler {
                         continue;
                     }
                     Verdict::Wait => {}
-                    Verdict::NoPages => allowance = allowance.min(self.tokens_used_by(tenant)),
+                    Verdict::NoPages => allowance = allowance.min(self.pages_with(tenant, 0)),
                 }
                 break;
             }
@@ -57,12 +57,12 @@ impl Scheduler {
     }
 
     /// Decides on the tenant's first waiting sequence, preempting for it where that is fair.
-    /// `allowance` is the most pages that the tenant may then use.
-    fn judge(&mut self, tenant: TenantId, allowance: usize) -> Verdict {
+    /// `allowance` is the most pages, weighed, that the tenant may then use.
+    fn judge(&mut self, tenant: TenantId, allowance: u64) -> Verdict {
         loop {
             let state = &self.tenants[tenant];
             let Some((_, sequence)) = state.waiting.first_key_value() else { return Verdict::Wait };
-            if state.running >= state.limits.running || !self.has_place(state.running) {
+            if state.running >= state.limits.running || !self.has_place(tenant) {
                 return Verdict::Wait;
             }
             if self.sibling_is_prefilling(sequence) {
@@ -74,8 +74,7 @@ impl Scheduler {
                 shelves()
                     .position(|(at, it)| it.shortage(tenant, shares[at], wanted[at]) == Some(cause))
             };
-            if short_of(Shortage::Share).is_some()
-                || self.tokens_used_by(tenant) + wanted[0] > allowance
+            if short_of(Shortage::Share).is_some() || self.pages_with(tenant, wanted[0]) > allowance
             {
                 return Verdict::Wait;
             }
@@ -101,9 +100,9 @@ impl Scheduler {
         }
     }
 
-    /// In pages of the first group, which has one for every page of tokens.
-    fn tokens_used_by(&self, tenant: TenantId) -> usize {
-        self.kv.shelves[0].used_by(tenant)
+    /// What it uses and `more`, weighed, of the first group, which has a page for every page of tokens.
+    fn pages_with(&self, tenant: TenantId, more: usize) -> u64 {
+        self.weigh(tenant, self.kv.shelves[0].used_by(tenant) + more)
     }
 
     fn outset(&self, sequence: &Sequence) -> Outset {
@@ -111,12 +110,12 @@ impl Scheduler {
         self.kv.outset(sequence.tenant, sequence.reusable(self.page), sequence.known(), is_handed)
     }
 
-    /// A full batch still takes a tenant that has less than an equal part of it. The most served
+    /// A full batch still takes a tenant that has less than its part of it. The most served
     /// tenant's youngest sequences then pause, and keep their pages.
-    fn has_place(&self, own: usize) -> bool {
-        let batch = self.batch;
+    fn has_place(&self, tenant: TenantId) -> bool {
+        let (batch, own) = (self.batch, self.tenants[tenant].running);
         let running = self.running.len() - self.tenants[CANARY].running;
-        running < batch || (running < 2 * batch && own < (batch / self.order.len()).max(1))
+        running < batch || (running < 2 * batch && own < self.fair_places(tenant))
     }
 
     /// Whether another choice of the same request is about to cache this one's prompt.

@@ -45,6 +45,53 @@ fn two_floods_are_served_equally_by_tokens_not_by_requests() {
     assert!(long > 1400 && long.abs_diff(short) <= 130, "{long} against {short} tokens");
 }
 
+/// The tokens that each of two tenants is served, while both keep many requests open. Each has a
+/// weight, and a length of prompts and of replies.
+fn served_under_floods(model: Model, floods: [(u8, (usize, u32)); 2]) -> [u64; 2] {
+    let (mut rig, mut handles) = (Rig::new(model, settings()), Vec::new());
+    let tenants = floods.map(|flood| (flood, Arc::new(AtomicU64::new(0))));
+    for _ in 0..2_000 {
+        for (name, ((weight, (prompt, reply)), served)) in ["a", "b"].into_iter().zip(&tenants) {
+            // Each open request's sink holds the count.
+            while Arc::strong_count(served) < 24 {
+                let requests = vec![request(&noise(handles.len() as u64, *prompt), *reply)];
+                let mut admitted = rig.engine.admit(&Tenant::named(name), requests).unwrap();
+                admitted.set_weight((*weight).try_into().unwrap());
+                let (served, mut tokens) = (served.clone(), *prompt as u64 + 1);
+                handles.push(rig.engine.submit(admitted, move |_, event| {
+                    if let Event::Token(_) = event {
+                        served.fetch_add(std::mem::replace(&mut tokens, 1), Ordering::Relaxed);
+                    }
+                    true
+                }));
+            }
+        }
+        rig.driver.turn();
+    }
+    tenants.map(|(_, served)| served.load(Ordering::Relaxed))
+}
+
+#[test]
+fn floods_are_served_within_a_tenth_of_their_weights_whether_rows_places_or_pages_are_short() {
+    let (roomy, tight) = (capacity::<100, 4000, 16>(), capacity::<100, 384, 16>());
+    let mut errors = Vec::new();
+    for (capacity, shapes) in [
+        (roomy, [(60, 1), (25, 1)]),
+        (roomy, [(2, 90), (2, 17)]),
+        (roomy, [(40, 15), (17, 8)]),
+        (tight, [(49, 15), (49, 15)]),
+    ] {
+        for weights in [[3, 1], [1, 2], [10, 1]] {
+            let floods = [0, 1].map(|at| (weights[at], shapes[at]));
+            let served = served_under_floods(Model::new(capacity, 32, 8), floods);
+            let [a, b] = [0, 1].map(|at| served[at] as f64 / f64::from(weights[at]));
+            errors.push(a.max(b) / a.min(b) - 1.0);
+            println!("{floods:?}: {served:?}, {:.1}% apart", 100.0 * errors.last().unwrap());
+        }
+    }
+    assert!(errors.iter().all(|error| *error < 0.1));
+}
+
 #[test]
 fn a_stream_of_small_requests_does_not_starve_one_that_needs_the_whole_pool() {
     let mut rig = Rig::new(Model::new(capacity::<96, 96, 16>(), 32, 4), settings());

@@ -7,6 +7,7 @@ use plimsoll_engine::{Failure, Rejection};
 use plimsoll_text::TextError;
 
 use super::dialects::{self, ErrorShape};
+use crate::accounts::OverLimit;
 use crate::grammars::Refusal;
 use crate::room::Shortage;
 
@@ -25,6 +26,8 @@ pub(super) struct ApiError {
     pub message: String,
     /// The tokens that a request needs at least, and the window that they are over.
     pub overflow: Option<(u64, u64)>,
+    /// In seconds, if its status invites another try.
+    pub retry_after: u64,
 }
 
 /// The response to a request that no route will read.
@@ -47,7 +50,7 @@ impl Errors {
         let mut response = (status, Json(body)).into_response();
         let headers = response.headers_mut();
         if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
-            headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+            headers.insert(header::RETRY_AFTER, error.retry_after.into());
         } else if status == StatusCode::UNAUTHORIZED {
             headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
@@ -65,7 +68,14 @@ fn shortened(text: impl ToString) -> String {
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> ApiError {
-        ApiError { status, code, param: None, message: shortened(message), overflow: None }
+        ApiError {
+            status,
+            code,
+            param: None,
+            message: shortened(message),
+            overflow: None,
+            retry_after: 1,
+        }
     }
 
     pub fn bad_request(code: &'static str, param: &str, message: impl ToString) -> ApiError {
@@ -164,6 +174,16 @@ impl From<Failure> for ApiError {
             }
             _ => ApiError::internal(failure),
         }
+    }
+}
+
+impl From<OverLimit> for ApiError {
+    fn from(OverLimit { unit, limit, wait }: OverLimit) -> ApiError {
+        let message = format!(
+            "this tenant has reached its limit of {limit} {unit} a minute: try again in {wait}s"
+        );
+        let error = ApiError::new(StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded", message);
+        ApiError { retry_after: wait, ..error }
     }
 }
 

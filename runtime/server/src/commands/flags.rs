@@ -1,11 +1,15 @@
 //! Flags and kinds of value that several commands take.
 
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use plimsoll_checkpoint::Weights;
+use plimsoll_tenancy::Watched;
+use plimsoll_tenancy::keys::Keys;
 use tracing::level_filters::LevelFilter;
 
 use crate::deployment::Deployment;
@@ -98,6 +102,25 @@ pub fn chat_template(path: Option<&Path>) -> Result<Option<String>> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     ensure!(!text.trim().is_empty(), "{} is empty", path.display());
     Ok(Some(text))
+}
+
+/// Reads and follows a keys file.
+pub fn keys(path: Option<&Path>) -> Result<Option<Arc<Watched<Keys>>>> {
+    let Some(path) = path else { return Ok(None) };
+    let name = path.display().to_string();
+    let parse = move |files: &[Vec<u8>]| {
+        let keys = Keys::parse(&files[0]).map_err(|error| error.to_string())?;
+        keys.warnings().iter().for_each(|warning| tracing::warn!("{name}: {warning}"));
+        Ok(keys)
+    };
+    let keys = Watched::open(vec![path.into()], parse)?;
+    ensure!(keys.current().count() > 0, "{}: it has no keys", path.display());
+    Ok(Some(Arc::new(keys)))
+}
+
+pub fn address(text: &str) -> Result<SocketAddr, String> {
+    let found = text.to_socket_addrs().map_err(|error| format!("{error}; expected HOST:PORT"))?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "that host has no address".into())
 }
 
 fn threads(text: &str) -> Result<NonZero<usize>, String> {

@@ -1,6 +1,6 @@
 //! `serve`: check the settings, load the model, enter the sandbox, listen.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,13 +12,13 @@ use clap::value_parser;
 use plimsoll_capacity::{Bytes, Hosting};
 use plimsoll_engine::Settings;
 use plimsoll_tenancy::audit::{AuditLog, OnError, Opened};
-use plimsoll_tenancy::keys::Keys;
 use plimsoll_tenancy::sandbox::{Enforced, Prepared, Sandbox};
 use plimsoll_tenancy::{Watched, process, tls};
 use tokio_rustls::rustls::ServerConfig;
 use tracing::level_filters::LevelFilter;
 
-use super::flags::{self, positive_time, time};
+use super::flags::{self, address, positive_time, time};
+use crate::admin;
 use crate::deployment::{Deployment, Workers};
 use crate::descriptors::Shares;
 use crate::grammars::{self, Grammars, Nursery};
@@ -119,6 +119,8 @@ pub struct Args {
     log_format: logging::Format,
 
     #[command(flatten)]
+    admin: admin::Flags,
+    #[command(flatten)]
     split: crate::split::Flags,
 }
 
@@ -134,12 +136,15 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     let cuda = deployment.worker(options.role)?.cuda;
 
     // Whatever can be wrong with a file or an address shows before the wait for the weights.
-    let (keys, tls, audit) = (args.keys()?, args.tls()?, args.audit()?);
+    let (keys, tls, audit) = (flags::keys(args.keys.as_deref())?, args.tls()?, args.audit()?);
     let mut followed = Followed::new();
     followed.extend(keys.clone().map(|keys| (upkeep::KEYS, keys as _)));
-    followed.extend(tls.clone().map(|tls| ("tls", tls as _)));
+    followed.extend(tls.clone().map(|tls| (upkeep::TLS, tls as _)));
     let split = args.split.prepare(options.role)?;
-    followed.extend(split.as_ref().map(|split| ("handoff", split.credentials.clone() as _)));
+    followed.extend(split.as_ref().map(|split| (upkeep::HANDOFF, split.credentials.clone() as _)));
+    let admin = args.admin.prepare(tls.clone())?;
+    let admin_keys = admin.as_ref().and_then(|admin| admin.keys.clone());
+    followed.extend(admin_keys.map(|keys| (upkeep::ADMIN_KEYS, keys as _)));
     let listener = Listener::bind(args.listen, tls)?;
     let author = journal::author(args.worker_name.clone(), listener.port()?)?;
     let sandbox = Sandbox {
@@ -168,7 +173,8 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     let info = model.engine.info();
     let wanted =
         grammars::Limits::new(args.grammar_memory, info.limits.sequences, args.queue_timeout);
-    let shares = Shares::take(args.max_connections, split.is_some(), wanted.workers)?;
+    let for_admin = admin.as_ref().map_or(0, |_| admin::CONNECTIONS);
+    let shares = Shares::take(args.max_connections, split.is_some(), wanted.workers, for_admin)?;
     let limits = grammars::Limits { workers: shares.grammars, ..wanted };
     let grammars = Grammars::new(nursery, &model.text.lexicon(info.vocab), limits);
     let (context, reserve) = (info.capacity.context(), info.capacity.devices()[0].reserve);
@@ -181,11 +187,12 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     let sandbox = args.enter(&sandbox, prepared)?;
     logging::hide_panic_messages();
 
+    let worker = author.worker.clone();
     let audit = audit.map(|opened| AuditLog::start(opened, args.audit_on_error, author));
     let audit = audit.transpose()?.map(Arc::new);
     let guards = Guards { keys, audit: audit.clone(), sandbox, origins: args.cors_origin.clone() };
     let mut state =
-        State::new(deployment, model, identity, args.names(deployment), guards, room, grammars);
+        State::new(deployment, model, identity, args.names(deployment), guards, room, grammars)?;
     tracing::info!(
         model = state.model_names[0],
         context = state.capacity.context().0,
@@ -210,6 +217,7 @@ pub fn run(deployment: &'static Deployment, args: Args) -> Result<()> {
     drop(inside);
     let outcome = runtime.block_on(async {
         upkeep::start(&state, &journal, followed)?;
+        admin.map(|admin| admin.start(state.clone(), worker)).transpose()?;
         listener.serve(state, args.limits(shares)).await
     });
     // This drops what is left of any request, which writes its last record.
@@ -270,19 +278,6 @@ impl Args {
         }
     }
 
-    fn keys(&self) -> Result<Option<Arc<Watched<Keys>>>> {
-        let Some(path) = &self.keys else { return Ok(None) };
-        let name = path.display().to_string();
-        let parse = move |files: &[Vec<u8>]| {
-            let keys = Keys::parse(&files[0]).map_err(|error| error.to_string())?;
-            keys.warnings().iter().for_each(|warning| tracing::warn!("{name}: {warning}"));
-            Ok(keys)
-        };
-        let keys = Watched::open(vec![path.clone()], parse)?;
-        ensure!(keys.current().count() > 0, "{}: it has no keys", path.display());
-        Ok(Some(Arc::new(keys)))
-    }
-
     fn tls(&self) -> Result<Option<Arc<Watched<ServerConfig>>>> {
         let (Some(chain), Some(key)) = (&self.tls_cert, &self.tls_key) else { return Ok(None) };
         let parse = |files: &[Vec<u8>]| tls::server_config(&files[0], &files[1]);
@@ -313,11 +308,6 @@ impl Args {
         }
         Ok(enforced)
     }
-}
-
-fn address(text: &str) -> Result<SocketAddr, String> {
-    let found = text.to_socket_addrs().map_err(|error| format!("{error}; expected HOST:PORT"))?;
-    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "that host has no address".into())
 }
 
 fn digest(text: &str) -> Result<String, &'static str> {

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use axum::http::{HeaderName, HeaderValue, Method, Uri, header};
+use axum::http::{HeaderName, HeaderValue, Method, Uri};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
+
+use crate::accounts::RATE_HEADERS;
 
 const ANY: &str = "*";
 
@@ -29,7 +31,8 @@ pub fn origin(text: &str) -> Result<HeaderValue, &'static str> {
 /// Keys travel in headers, so cookies are never allowed.
 pub(super) fn layer(origins: &[HeaderValue]) -> CorsLayer {
     let is_open = origins.iter().any(|origin| origin == ANY);
-    let ids = ["x-request-id", "request-id", "x-client-request-id"].map(HeaderName::from_static);
+    let others = ["x-request-id", "request-id", "x-client-request-id", "retry-after"];
+    let exposed = others.iter().chain(RATE_HEADERS.as_flattened()).copied();
     CorsLayer::new()
         .allow_origin(if is_open {
             AllowOrigin::any()
@@ -38,7 +41,7 @@ pub(super) fn layer(origins: &[HeaderValue]) -> CorsLayer {
         })
         .allow_methods([Method::GET, Method::POST, Method::PUT])
         .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([&ids[..], &[header::RETRY_AFTER]].concat())
+        .expose_headers(Vec::from_iter(exposed.map(HeaderName::from_static)))
         .max_age(PREFLIGHT_TIME)
 }
 

@@ -8,7 +8,7 @@ use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use plimsoll_engine::Tenant;
-use plimsoll_tenancy::keys::{Digest, Key};
+use plimsoll_tenancy::keys::{Digest, Key, Terms};
 
 use super::body::{Counted, InFlight};
 use super::connection::Surplus;
@@ -52,12 +52,24 @@ pub(super) async fn pass(
     let tenant = key.as_ref().ok().map(|(key, _)| key.tenant.name.clone());
     let tickets = tenant.as_ref().and_then(|tenant| state.split.watch(tenant, &mut request));
     let seated = key.and_then(|key| Ok((seat(&state, &request, &key.0.tenant)?, key)));
-    let mut occupied = None;
+    let (mut occupied, mut metered) = (None, None);
     let response = match seated {
-        Ok((seat, (Key { tenant, id: key_id }, secret))) => {
+        Ok((seat, (Key { tenant, id: key_id, terms, .. }, secret))) => {
+            let account = state.accounts.of(&tenant.name);
+            metered = Some((account.budget.clone(), terms));
             occupied = Some(seat);
             let (request_id, trace) = (request_id.clone(), trace.clone());
-            let caller = Caller { tenant, key_id, secret, request_id, trace, arrived, tickets };
+            let caller = Caller {
+                tenant,
+                terms,
+                account,
+                key_id,
+                secret,
+                request_id,
+                trace,
+                arrived,
+                tickets,
+            };
             request.extensions_mut().insert(caller);
             next.run(request).await
         }
@@ -65,6 +77,9 @@ pub(super) async fn pass(
     };
 
     let mut response = errors.write(response);
+    if let Some((budget, terms)) = metered {
+        budget.describe(terms, response.headers_mut());
+    }
     let status = response.status().as_u16();
     state.metrics.responses.get_or_create(&[("status", status)]).inc();
     let (request_id, tenant) = (&*request_id, tenant.as_deref());
@@ -94,7 +109,8 @@ pub(super) async fn pass(
 
 fn authenticate(state: &State, headers: &HeaderMap) -> Result<(Key, Option<Digest>), Refusal> {
     let Some(keys) = &state.guards.keys else {
-        return Ok((Key { tenant: Tenant::named("anonymous"), id: "none".into() }, None));
+        let (tenant, terms) = (Tenant::named("anonymous"), Terms::default());
+        return Ok((Key { tenant, id: "none".into(), terms, expires: None }, None));
     };
     let refusal = |message: &str| (StatusCode::UNAUTHORIZED, "invalid_api_key", message.into());
     let secret = secret(headers).ok_or_else(|| {
@@ -103,6 +119,9 @@ fn authenticate(state: &State, headers: &HeaderMap) -> Result<(Key, Option<Diges
     let secret = Digest::of(secret);
     let key =
         keys.current().find(&secret).cloned().ok_or_else(|| refusal("the API key is not valid"))?;
+    if key.has_expired() {
+        return Err(refusal("the API key has expired"));
+    }
     Ok((key, Some(secret)))
 }
 
@@ -113,7 +132,7 @@ fn is_key(state: &State, text: &str) -> bool {
 
 /// With two headers, a gateway and this server might each believe a different one. So there is
 /// one of a kind, and `x-api-key` counts only where there is no `Authorization`.
-fn secret(headers: &HeaderMap) -> Option<&[u8]> {
+pub fn secret(headers: &HeaderMap) -> Option<&[u8]> {
     let only = |name: &str| {
         let mut values = headers.get_all(name).iter();
         values.next().filter(|_| values.next().is_none()).map(|value| value.as_bytes())

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use plimsoll_capacity::Hosting;
 use plimsoll_tenancy::{Watched, process};
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
@@ -45,6 +45,30 @@ pub struct Listener {
     tls: Option<Arc<Watched<ServerConfig>>>,
 }
 
+/// An address that takes connections.
+pub struct Listening {
+    listener: TcpListener,
+    tls: Option<Arc<Watched<ServerConfig>>>,
+    pub url: String,
+}
+
+impl Listening {
+    pub async fn accept(&self) -> TcpStream {
+        loop {
+            match self.listener.accept().await {
+                Ok((stream, _)) => return stream,
+                Err(error) => tracing::warn!(%error, "a connection could not be accepted"),
+            }
+            sleep(POLL * 5).await;
+        }
+    }
+
+    /// With the certificate in force, if there is one.
+    pub fn acceptor(&self) -> Option<TlsAcceptor> {
+        self.tls.as_ref().map(|tls| tls.current().into())
+    }
+}
+
 impl Listener {
     /// A wrong address fails here, before the wait for the weights.
     pub fn bind(address: SocketAddr, tls: Option<Arc<Watched<ServerConfig>>>) -> Result<Self> {
@@ -61,27 +85,32 @@ impl Listener {
         Ok(self.socket.local_addr()?.port())
     }
 
+    pub fn listen(self) -> Result<Listening> {
+        let Self { socket, tls } = self;
+        let address = socket.local_addr()?;
+        let listener =
+            socket.listen(BACKLOG).with_context(|| format!("cannot listen on {address}"))?;
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        Ok(Listening { listener, tls, url: format!("{scheme}://{address}") })
+    }
+
     /// Serves until SIGTERM or SIGINT, and until running requests' replies have left. A second
     /// signal, or the drain's time limit, ends them with an error.
     pub async fn serve(self, state: Arc<State>, limits: Limits) -> Result<()> {
-        let Self { socket, tls } = self;
         let mut signals = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let mut stop_signal = async || {
             tokio::select! { _ = signals.0.recv() => {}, _ = signals.1.recv() => {} }
         };
-        let address = socket.local_addr()?;
-        if let Err(error) = process::probe_silent_peers(&socket, limits.idle) {
+        if let Err(error) = process::probe_silent_peers(&self.socket, limits.idle) {
             tracing::warn!(%error, "clients whose hosts vanish will be noticed late");
         }
-        let listener =
-            socket.listen(BACKLOG).with_context(|| format!("cannot listen on {address}"))?;
-        let scheme = if tls.is_some() { "https" } else { "http" };
-        tracing::info!("listening on {scheme}://{address}");
+        let listening = self.listen()?;
+        tracing::info!("listening on {}", listening.url);
 
         let (close, closing) = watch::channel(());
         let connections = state.metrics.connections.clone();
         let site = Site { router: super::router(state.clone()), limits, connections, closing };
-        let accepting = tokio::spawn(accept(listener, tls, Arc::new(site), state.clone()));
+        let accepting = tokio::spawn(accept(listening, Arc::new(site), state.clone()));
 
         stop_signal().await;
         state.drain();
@@ -110,25 +139,14 @@ async fn until(condition: impl Fn() -> bool) {
     }
 }
 
-async fn accept(
-    listener: TcpListener,
-    tls: Option<Arc<Watched<ServerConfig>>>,
-    site: Arc<Site>,
-    state: Arc<State>,
-) {
+async fn accept(listening: Listening, site: Arc<Site>, state: Arc<State>) {
     let Limits { connections, surplus, header, .. } = site.limits;
     let sockets = Arc::new(Semaphore::new(connections as usize + surplus as usize));
     let lobby = Lobby::new(&state.room, surplus);
-    let bytes = Hosting::CONNECTION_BYTES + if tls.is_some() { Hosting::TLS_BYTES } else { 0 };
+    let bytes =
+        Hosting::CONNECTION_BYTES + if listening.tls.is_some() { Hosting::TLS_BYTES } else { 0 };
     loop {
-        let stream = match listener.accept().await {
-            Ok((stream, _)) => stream,
-            Err(error) => {
-                tracing::warn!(%error, "a connection could not be accepted");
-                sleep(POLL * 5).await;
-                continue;
-            }
-        };
+        let stream = listening.accept().await;
         // Tenants cannot have the surplus, so the lobby has a socket to give up.
         if sockets.available_permits() == 0 {
             lobby.evict();
@@ -138,7 +156,7 @@ async fn accept(
         let is_surplus =
             state.guards.keys.is_none() && site.connections.get() >= connections.into();
         let (counted, seat) = (Counted::new(&site.connections), lobby.seat(bytes));
-        let (site, tls) = (site.clone(), tls.as_ref().map(|tls| TlsAcceptor::from(tls.current())));
+        let (site, tls) = (site.clone(), listening.acceptor());
         tokio::spawn(async move {
             let _held = (counted, socket);
             let serve = async {

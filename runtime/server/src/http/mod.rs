@@ -19,7 +19,9 @@ use axum::middleware::from_fn_with_state;
 use axum::response::Response;
 
 pub use cors::origin;
-pub use listener::{Limits, Listener};
+pub use gate::secret;
+pub use listener::{Limits, Listener, Listening};
+pub use open::scraped;
 pub use trace::Trace;
 
 use crate::api;

@@ -72,8 +72,12 @@ async fn version(Shared(state): Shared<Arc<State>>) -> Json<Value> {
 }
 
 async fn scrape(Shared(state): Shared<Arc<State>>, headers: HeaderMap) -> Response {
+    scraped(&state, &[], &headers)
+}
+
+pub fn scraped(state: &State, tenants: &[metrics::Row], headers: &HeaderMap) -> Response {
     let accepted = headers.get(header::ACCEPT).and_then(|value| value.to_str().ok());
-    match metrics::render(&state, accepted.unwrap_or_default()) {
+    match metrics::render(state, tenants, accepted.unwrap_or_default()) {
         Ok((kind, text)) => ([(header::CONTENT_TYPE, kind)], text).into_response(),
         Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }

@@ -51,7 +51,7 @@ pub struct AuditLog {
 /// A request that has its first record. If it is dropped, its second says `cancelled`.
 pub struct Entry {
     queue: Arc<Queue>,
-    subject: Subject,
+    subject: Box<Subject>,
     /// The time of the first record; `None` once there is a second.
     admitted: Option<String>,
 }
@@ -78,7 +78,7 @@ impl AuditLog {
     /// Records an admission. After an error the request must not run. If the wait is dropped, the
     /// request has both its records or neither.
     pub async fn admit(&self, subject: Subject) -> Result<Entry, Unwritable> {
-        let time = now();
+        let (subject, time) = (Box::new(subject), now());
         let line = line(&time, &Event::Admit(&subject));
         if self.on_error == OnError::Continue {
             self.queue.push(line, Waiter::Nobody);

@@ -24,7 +24,7 @@ pub(super) enum Waiter {
     Nobody,
     /// A request that runs only if its record is written. Otherwise the record is withdrawn.
     Admission {
-        subject: Subject,
+        subject: Box<Subject>,
         time: String,
         reply: oneshot::Sender<super::Entry>,
     },

@@ -57,6 +57,9 @@ pub struct Ending {
     /// Only for a gateway's prefill: how long its pages wait for a decode worker.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hold_seconds: Option<u64>,
+    /// The kinds of identifier that a reply held, and its prompt did not.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tripped: Vec<&'static str>,
 }
 
 /// A record of the process itself. None has an `id`, an `outcome` or a `fingerprint` of its own, by

@@ -11,7 +11,7 @@ const LISTED: usize = 256;
 pub struct Changes {
     pub in_force: usize,
     pub revoked: usize,
-    /// The secret is the same, and its id or one of its limits is not.
+    /// The secret is the same, and its id, its expiry or one of its limits is not.
     pub changed: usize,
     pub granted: usize,
     /// In the order of those counts, and then by name.

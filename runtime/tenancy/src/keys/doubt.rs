@@ -8,6 +8,8 @@ use std::collections::{BTreeSet, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
+use jiff::Timestamp;
+
 use super::Digest;
 use super::line::{Line, is_name};
 
@@ -28,11 +30,11 @@ pub struct Warning {
 
 type Rule = (fn(&Line) -> bool, &'static str);
 
-const RULES: [Rule; 5] = [
+const RULES: [Rule; 6] = [
     (|line| line.is_open, "the file ends with no line break, so this line may be cut short"),
     (
         |line| line.secret.is_some_and(is_guessable),
-        "the secret could be guessed; make one with `openssl rand -hex 32`, or, if this is a \
+        "the secret could be guessed; make one with `plimsoll keys new`, or, if this is a \
          heading or a comment, start it with `#`",
     ),
     (
@@ -50,6 +52,7 @@ const RULES: [Rule; 5] = [
         },
         "this is a working key; to make it a comment, start it with `#`",
     ),
+    (|line| line.expires.is_some_and(|at| at <= Timestamp::now()), "the key has expired"),
 ];
 
 const EXPOSED: &str = "the tenant's name or `id=` may be a secret, so it is logged as `hidden:` \

@@ -1,14 +1,27 @@
 //! The syntax of a keys file.
 
+use std::collections::HashMap;
+
+use jiff::Timestamp;
 use plimsoll_capacity::Share;
 use plimsoll_engine::TenantLimits;
 
 use super::doubt::is_guessable;
+use super::terms::{Terms, parse_expiry, parse_weight};
 use super::{Digest, KeysError};
 
 const MAX_NAME_BYTES: usize = 128;
 const MAX_SECRET_BYTES: usize = 4_096;
-const OPTIONS: [&str; 4] = ["id", "running", "queued", "kv_share"];
+const OPTIONS: [&str; 8] = [
+    "id",
+    "expires",
+    "running",
+    "queued",
+    "kv_share",
+    "tokens_per_minute",
+    "requests_per_minute",
+    "weight",
+];
 const NAME_RULE: &str = "must be 1 to 128 bytes of letters, digits and `-_.@/+`";
 /// What starts a comment in other formats. `--` may also start a tenant's name.
 const OTHER_COMMENTS: [&str; 6] = ["//", "/*", ";", "%", "::", "<!--"];
@@ -19,32 +32,46 @@ pub(super) struct Line<'a> {
     pub secret: Option<&'a str>,
     pub digest: Digest,
     pub id: Option<&'a str>,
+    pub expires: Option<Timestamp>,
     pub limits: TenantLimits,
+    pub terms: Terms,
     /// The file ends in this line's last word.
     pub is_open: bool,
 }
 
-/// The lines that hold a key, with their numbers.
-pub(super) fn lines(file: &[u8]) -> Result<Vec<(usize, Line<'_>)>, KeysError> {
+/// The lines that hold a key, with their numbers. Each mistake is given to `refuse`, which says
+/// whether to stop at it.
+pub(super) fn lines<'a>(
+    file: &'a [u8],
+    mut refuse: impl FnMut(KeysError) -> Result<(), KeysError>,
+) -> Result<Vec<(usize, Line<'a>)>, KeysError> {
     let text = str::from_utf8(file).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or(KeysError::Encoding)?;
     if text.trim_start_matches('\u{feff}').trim().is_empty() {
         return Err(KeysError::Empty);
     }
-    let mut parsed = Vec::new();
+    let (mut parsed, mut first_use) = (Vec::new(), HashMap::new());
     for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
         // Joining files leaves byte-order marks at the start of any line.
         let words = line.trim_start_matches('\u{feff}').split_whitespace();
         let words: Vec<_> = words.take_while(|word| !word.starts_with('#')).collect();
         let Some(last) = words.last() else { continue };
-        let line = parse_line(&words).map_err(|why| KeysError::Line(number, why))?;
+        let line = parse_line(&words).and_then(|line| {
+            match *first_use.entry(line.digest).or_insert(number) {
+                earlier if earlier < number => Err(format!("line {earlier} has the same secret")),
+                _ => Ok(line),
+            }
+        });
         let is_open = last.as_bytes().as_ptr_range().end == file.as_ptr_range().end;
-        parsed.push((number, Line { is_open, ..line }));
+        match line {
+            Ok(line) => parsed.push((number, Line { is_open, ..line })),
+            Err(why) => refuse(KeysError::Line(number, why))?,
+        }
     }
     Ok(parsed)
 }
 
-fn parse_line<'a>(words: &[&'a str]) -> Result<Line<'a>, String> {
+pub(super) fn parse_line<'a>(words: &[&'a str]) -> Result<Line<'a>, String> {
     let first = words[0];
     let is_rule = first.len() > 1 && first.bytes().all(|byte| byte == b'-');
     let is_comment = is_rule || OTHER_COMMENTS.iter().any(|mark| first.starts_with(mark));
@@ -69,13 +96,16 @@ fn parse_key<'a>(words: &[&'a str]) -> Result<Line<'a>, String> {
         return Err("a heading would be a working key; start it with `#`".into());
     }
     let (secret, digest) = parse_secret(secret)?;
-    let limits = TenantLimits::default();
-    let mut line = Line { tenant, secret, digest, id: None, limits, is_open: false };
+    let (limits, terms) = Default::default();
+    let mut line =
+        Line { tenant, secret, digest, id: None, expires: None, limits, terms, is_open: false };
     for (place, option) in (3..).zip(options) {
         let (name, value) = option.split_once('=').unwrap_or_default();
         let count = |least: u32| match value.parse() {
             Ok(count) if count >= least => Ok(count),
-            _ => Err(format!("`{name}=` must be a whole number, {least} or more")),
+            _ => Err(format!(
+                "`{name}=` must be a whole number in plain digits, {least} or more and under 2^32"
+            )),
         };
         let repeated = match name {
             "id" if is_name(value) => line.id.replace(value).is_some(),
@@ -83,6 +113,10 @@ fn parse_key<'a>(words: &[&'a str]) -> Result<Line<'a>, String> {
             "running" => line.limits.running.replace(count(1)?).is_some(),
             "queued" => line.limits.queued.replace(count(0)?).is_some(),
             "kv_share" => line.limits.kv_share.replace(parse_share(value)?).is_some(),
+            "tokens_per_minute" => line.terms.tokens_per_minute.replace(count(1)?).is_some(),
+            "requests_per_minute" => line.terms.requests_per_minute.replace(count(1)?).is_some(),
+            "weight" => line.terms.weight.replace(parse_weight(value)?).is_some(),
+            "expires" => line.expires.replace(parse_expiry(value)?).is_some(),
             _ => return Err(format!("word {place} is none of `{}=`", OPTIONS.join("=`, `"))),
         };
         if repeated {

@@ -5,22 +5,26 @@
 mod changes;
 mod doubt;
 mod line;
+mod terms;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use plimsoll_engine::{Tenant, TenantLimits};
 use ring::digest::{SHA256, digest};
+use ring::rand::{SecureRandom, SystemRandom};
 use secrecy::SecretString;
 use subtle::ConstantTimeEq;
 
 pub use changes::Changes;
 use doubt::Suspects;
 pub use doubt::Warning;
-use line::{Line, lines};
+use line::{Line, lines, parse_line};
+pub use terms::Terms;
 
 /// The keys in force. Only their digests are kept.
 #[derive(Default)]
@@ -36,6 +40,15 @@ pub struct Key {
     pub tenant: Tenant,
     /// Its `id=`, or else eight hex digits derived from the secret.
     pub id: Arc<str>,
+    /// The tenant's, and likewise the lowest.
+    pub terms: Terms,
+    pub expires: Option<Timestamp>,
+}
+
+impl Key {
+    pub fn has_expired(&self) -> bool {
+        self.expires.is_some_and(|at| at <= Timestamp::now())
+    }
 }
 
 /// Why a keys file was refused.
@@ -75,25 +88,20 @@ impl Keys {
     /// A file of comments alone is valid, and revokes every key. A blank one is taken for a
     /// write that failed.
     pub fn parse(file: &[u8]) -> Result<Self, KeysError> {
-        let lines = lines(file)?;
-        let mut limits = HashMap::<&str, TenantLimits>::new();
-        let mut first_use = HashMap::new();
-        for (number, line) in &lines {
+        let lines = lines(file, Err)?;
+        let mut limits = HashMap::<&str, (TenantLimits, Terms)>::new();
+        for (_, line) in &lines {
             let lowest = limits.entry(line.tenant).or_default();
-            *lowest = lowest.within(line.limits);
-            if let Some(earlier) = first_use.insert(line.digest, number) {
-                return Err(KeysError::Line(
-                    *number,
-                    format!("line {earlier} has the same secret"),
-                ));
-            }
+            *lowest = (lowest.0.within(line.limits), lowest.1.within(line.terms));
         }
-        let suspects = Suspects::among(&lines, |digest| first_use.contains_key(digest));
+        let digests: HashSet<_> = lines.iter().map(|(_, line)| line.digest).collect();
+        let suspects = Suspects::among(&lines, |digest| digests.contains(digest));
         let key = |(_, line): &(usize, Line)| {
             let name = suspects.fit_to_log(line.tenant);
             let derived = || hex::encode(&Digest::of(&line.digest.0).0[..4]).into();
             let id = line.id.map_or_else(derived, |id| suspects.fit_to_log(id));
-            (line.digest, Key { tenant: Tenant { name, limits: limits[line.tenant] }, id })
+            let (limits, terms) = limits[line.tenant];
+            (line.digest, Key { tenant: Tenant { name, limits }, id, terms, expires: line.expires })
         };
         let warnings = doubt::warnings(&lines, &suspects);
         Ok(Self { by_digest: lines.iter().map(key).collect(), warnings })
@@ -102,6 +110,11 @@ impl Keys {
     /// The key that has this secret.
     pub fn find(&self, secret: &Digest) -> Option<&Key> {
         self.by_digest.get(secret)
+    }
+
+    /// In no order.
+    pub fn all(&self) -> impl Iterator<Item = &Key> {
+        self.by_digest.values()
     }
 
     pub fn count(&self) -> usize {
@@ -114,13 +127,37 @@ impl Keys {
     }
 }
 
-/// For a client: each tenant's first secret that is not written as a digest, in the file's order.
+/// Every reason for which [`Keys::parse`] would refuse a file, of which it gives only the first.
+pub fn mistakes(file: &[u8]) -> Vec<KeysError> {
+    let mut found = Vec::new();
+    let outcome = lines(file, |mistake| {
+        found.push(mistake);
+        Ok(())
+    });
+    found.extend(outcome.err());
+    found
+}
+
+/// A new secret, and the line that has its digest. It starts as `redact` and `watch` expect a key to.
+pub fn generate(tenant: &str, options: &[String]) -> Result<(String, String), String> {
+    let mut random = [0; 32];
+    SystemRandom::new().fill(&mut random).or(Err("the system gave no random bytes"))?;
+    let secret = format!("sk-{}", hex::encode(random));
+    let digest = format!("sha256:{}", hex::encode(Digest::of(secret.as_bytes()).0));
+    let words: Vec<_> =
+        [tenant, &digest].into_iter().chain(options.iter().map(String::as_str)).collect();
+    parse_line(&words)?;
+    Ok((secret, words.join(" ")))
+}
+
+/// For a client: each tenant's first secret that works and is not written as a digest, in the
+/// file's order.
 pub fn secrets(file: &[u8]) -> Result<Vec<(Tenant, SecretString)>, KeysError> {
     let keys = Keys::parse(file)?;
     let mut found = Vec::<(Tenant, SecretString)>::new();
-    for (_, line) in lines(file)? {
-        let tenant = &keys.by_digest[&line.digest].tenant;
-        if let Some(secret) = line.secret
+    for (_, line) in lines(file, Err)? {
+        let key @ Key { tenant, .. } = &keys.by_digest[&line.digest];
+        if let Some(secret) = line.secret.filter(|_| !key.has_expired())
             && found.iter().all(|(earlier, _)| earlier.name != tenant.name)
         {
             found.push((tenant.clone(), secret.into()));

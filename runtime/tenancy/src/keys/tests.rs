@@ -9,6 +9,10 @@ fn find<'a>(keys: &'a Keys, secret: &str) -> Option<&'a Key> {
     keys.find(&Digest::of(secret.as_bytes()))
 }
 
+fn key(tenant: Tenant, id: &str) -> Key {
+    Key { tenant, id: id.into(), terms: Terms::default(), expires: None }
+}
+
 fn warnings(file: &str) -> Vec<String> {
     Keys::parse(file.as_bytes()).unwrap().warnings().iter().map(Warning::to_string).collect()
 }
@@ -34,7 +38,7 @@ fn files_as_people_save_them_give_the_same_keys() {
         clean.replace(&hashed("two"), &hashed("two").to_uppercase()),
     ] {
         let keys = Keys::parse(file.as_bytes()).unwrap();
-        assert_eq!(find(&keys, "one"), Some(&Key { tenant: ann.clone(), id: "a".into() }));
+        assert_eq!(find(&keys, "one"), Some(&key(ann.clone(), "a")));
         assert_eq!(find(&keys, "two").unwrap().tenant, ann);
         assert_eq!(find(&keys, "b64==").unwrap().tenant, Tenant::named("bo"));
         for wrong in ["", "on", "one ", "ONE", "ann", &hashed("two")] {
@@ -68,6 +72,15 @@ fn a_wrong_line_is_named_and_never_quoted() {
         ("ann x MARK=1", "word 3 is none of"),
         ("ann x running=MARK", "whole number"),
         ("ann x running=0", "1 or more"),
+        ("ann x tokens_per_minute=100,000", "plain digits"),
+        ("ann x requests_per_minute=0", "1 or more"),
+        ("ann tokens_per_minute=9", "the secret is missing"),
+        ("ann x weight=101", "from 1 to 100"),
+        ("ann x weight=0.5", "from 1 to 100"),
+        ("ann x expires=01/02/2027", "must be a date"),
+        ("ann x expires=2027-02-30", "must be a date"),
+        ("ann x expires=2027-01-31T18:00", "its zone"),
+        ("ann x expires=2027-01-31 18:00", "word 4 is none of"),
         ("ann x queued=-1", "0 or more"),
         ("ann x id=a id=MARK", "twice"),
         ("ann x kv_share=0.5", "% sign"),
@@ -82,6 +95,26 @@ fn a_wrong_line_is_named_and_never_quoted() {
     assert_eq!(Keys::parse(b" \n").err(), Some(KeysError::Empty));
     assert_eq!(Keys::parse(b"a\0 \0b\0").err(), Some(KeysError::Encoding));
     assert_eq!(Keys::parse(b"# ann revoked").unwrap().count(), 0);
+}
+
+#[test]
+fn rates_and_weights_are_the_tenants_and_an_expiry_is_one_keys() {
+    let file = "ann a tokens_per_minute=900 weight=3 expires=2001-01-31\n\
+                ann b tokens_per_minute=783 requests_per_minute=17 expires=9001-01-31T18:00+02:00\n";
+    let keys = Keys::parse(file.as_bytes()).unwrap();
+    let [a, b] = ["a", "b"].map(|secret| find(&keys, secret).unwrap());
+    let terms = Terms {
+        tokens_per_minute: Some(783),
+        requests_per_minute: Some(17),
+        weight: 3.try_into().ok(),
+    };
+    assert_eq!([a.terms, b.terms], [terms; 2]);
+    assert_eq!(
+        [a, b].map(|key| format!("{} {}", key.expires.unwrap(), key.has_expired())),
+        ["2001-01-31T00:00:00Z true", "9001-01-31T16:00:00Z false"]
+    );
+    assert!(warnings(file).contains(&"line 1: the key has expired".into()));
+    assert_eq!(secrets(file.as_bytes()).unwrap()[0].1.expose_secret(), "b");
 }
 
 #[test]
@@ -180,9 +213,9 @@ fn a_file_cut_inside_any_word_is_refused_or_warned_of() {
 fn the_first_releases_file_gives_the_keys_that_it_gave_then() {
     let keys = Keys::parse(include_bytes!("../../../../tests/released/a8805ac/keys")).unwrap();
     let limits = TenantLimits { running: Some(8), queued: Some(16), kv_share: Some(Share(5_000)) };
-    let acme = Key { tenant: Tenant { name: "acme".into(), limits }, id: "prod".into() };
+    let acme = key(Tenant { name: "acme".into(), limits }, "prod");
     assert_eq!((keys.count(), find(&keys, "first-secret-0123456789")), (3, Some(&acme)));
-    let bolt = Key { tenant: Tenant::named("bolt"), id: "c620fdf0".into() };
+    let bolt = key(Tenant::named("bolt"), "c620fdf0");
     assert_eq!(find(&keys, "short"), Some(&bolt));
     assert!(matches!(keys.warnings(), [only] if only.to_string().starts_with("line 4: ")));
 }

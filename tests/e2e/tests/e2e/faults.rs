@@ -6,18 +6,23 @@ use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
 use crate::harness::{Fixture, Server, noise};
+use crate::operator::{Folder, metric, request_records};
 
 const DEFENCES: [&str; 4] = ["admission", "lengths", "stamps", "zeroing"];
 
 /// The deployment `llama_tight` with these faults, if `tests/faults/build` has been run.
 fn faulty(backend: &str, faults: &str) -> Option<Fixture> {
+    faulty_model(&format!("llama_{backend}"), faults)
+}
+
+fn faulty_model(deployment: &str, faults: &str) -> Option<Fixture> {
     let binary = Path::new(env!("CARGO_BIN_EXE_fixture-cpu")).with_file_name("fixture-faulty");
     if !binary.exists() {
         crate::skipped("a test of injected faults: run tests/faults/build first");
         return None;
     }
     let simulator = std::env::current_exe().unwrap().with_file_name("");
-    let fixture = Fixture::new(binary, &format!("llama_{backend}"));
+    let fixture = Fixture::new(binary, deployment);
     Some(fixture.env("PLIMSOLL_FAULTS", faults).env("LD_LIBRARY_PATH", simulator))
 }
 
@@ -77,6 +82,27 @@ fn with_every_defence_off_one_tenants_answer_comes_from_anothers_text_and_verify
     println!("verify fails {failed:?}");
     assert!(!failed.is_empty());
     assert_eq!(failed_checks(&fixture.env("PLIMSOLL_FAULTS", "")), [""; 0]);
+}
+
+#[test]
+fn with_every_defence_off_anothers_address_in_a_reply_trips_the_wire_and_ones_own_does_not() {
+    let Some(fixture) = faulty_model("smollm2", &incident_with(&[])) else { return };
+    let (dir, address) = (Folder::new(), "alice@example.com");
+    let audit = dir.path("log/audit");
+    let (server, _keys) = serve(&fixture.env("PLIMSOLL_AUDIT_LOG", &audit));
+    let ask = |tenant: &str, prompt: &str, salt: &str| {
+        let body =
+            json!({"prompt": prompt, "max_tokens": 12, "temperature": 0, "cache_salt": salt});
+        let choice = server.client.with_key(&format!("key-of-the-tenant-{tenant}")).complete(&body);
+        assert!(choice["text"].as_str().unwrap().contains(address), "{tenant}: {choice}");
+        request_records(&audit).pop().unwrap()["tripped"].take()
+    };
+    // Twice, so that every page of the pool has been hers.
+    let list = format!("Email: {address}\n").repeat(18);
+    assert_eq!(["1", "2"].map(|salt| ask("alice", &list, salt)), [Value::Null, Value::Null]);
+    assert_eq!(ask("bob", &("word ".repeat(168) + "\nEmail:"), "3"), json!(["email"]));
+    assert_eq!(metric(&server, "plimsoll_tripwire_total", ""), 1.0);
+    assert!(!(server.log() + &std::fs::read_to_string(&audit).unwrap()).contains(address));
 }
 
 #[test]

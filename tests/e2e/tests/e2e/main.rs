@@ -1,5 +1,6 @@
 //! Tests of real server binaries, over HTTP on loopback. They are one binary, to link once.
 
+mod admin;
 mod chaos;
 mod connections;
 mod cpu_backend;
@@ -20,6 +21,7 @@ mod logs;
 mod operations;
 mod operator;
 mod parity;
+mod rates;
 mod released;
 mod room;
 mod selftest;
@@ -27,6 +29,7 @@ mod soak;
 mod split;
 mod start_up;
 mod tenants;
+mod tripwire;
 mod windows;
 
 /// Says that something was not tested, which under CI is a failure.

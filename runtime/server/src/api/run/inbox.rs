@@ -8,6 +8,7 @@ use plimsoll_tenancy::audit::Receipt;
 use tokio::sync::Notify;
 
 use super::Usage;
+use super::watch::Watch;
 use crate::api::limits;
 use crate::room::{Claim, Shortage};
 use crate::state::{Outcome, Recorder};
@@ -29,6 +30,8 @@ pub(super) enum Pace {
 pub(super) struct Inbox {
     shared: Arc<Shared>,
     receipt: Option<Receipt>,
+    /// It is here so that a reply whose client leaves is judged too.
+    pub watch: Option<Watch>,
 }
 
 struct Shared {
@@ -112,7 +115,7 @@ impl Inbox {
             shortage: None,
         });
         let shared = Shared { pace, mail, arrived: Notify::new(), _job_claim: job_claim };
-        Inbox { shared: Arc::new(shared), receipt: None }
+        Inbox { shared: Arc::new(shared), receipt: None, watch: None }
     }
 
     pub fn sink(&self) -> impl Sink + 'static {
@@ -146,10 +149,16 @@ impl Inbox {
         }
     }
 
-    /// Records the request's end, without holding the engine's lock.
+    /// So that the request's end is recorded without holding the engine's lock.
+    fn take_recorder(&mut self) -> Option<Recorder> {
+        let mut recorder = self.shared.mail().recorder.take()?;
+        recorder.tripped(self.watch.take().map(Watch::finish).unwrap_or_default());
+        Some(recorder)
+    }
+
+    /// Records that end.
     pub fn finish(&mut self, outcome: Outcome, usage: Usage) {
-        let recorder = self.shared.mail().recorder.take();
-        if let Some(mut recorder) = recorder {
+        if let Some(mut recorder) = self.take_recorder() {
             recorder.usage(usage.cached, usage.completion);
             self.receipt = recorder.finish(outcome);
         }
@@ -166,7 +175,6 @@ impl Inbox {
 impl Drop for Inbox {
     /// An unfinished recorder records a cancellation: here, and not on the engine's thread.
     fn drop(&mut self) {
-        let recorder = self.shared.mail().recorder.take();
-        drop(recorder);
+        drop(self.take_recorder());
     }
 }

@@ -5,6 +5,7 @@ mod inbox;
 mod live;
 mod part;
 mod submit;
+mod watch;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -23,7 +24,8 @@ use crate::state::{Caller, Outcome, State};
 use choice::Choice;
 use inbox::{Inbox, Pace};
 use live::Listed;
-use submit::submit;
+use submit::{book, submit};
+use watch::Watch;
 
 pub use live::Live;
 pub(super) use part::{End, Part, Piece, Reason, Score, Stop, Usage};
@@ -65,8 +67,12 @@ pub(super) async fn start(
     if Choice::least_bytes(job, state.capacity.context().0 as usize) as u64 > memory.ceiling() {
         return Err(Shortage::TooLarge(memory.ceiling()).into());
     }
+    let booked = book(state, caller, job)?;
+    let (watch, mut claim) = (Watch::new(state, tenant, job).await, memory.claim(tenant));
+    let watch_bytes = watch.as_ref().map_or(0, Watch::held_bytes);
+    claim.cover(watch_bytes)?;
     let usage = Usage { prompt: job.prompt_tokens(), ..Usage::default() };
-    let recorder = state.record(caller, usage.prompt).await;
+    let recorder = state.record(caller, usage.prompt, booked).await;
     let recorder = recorder.map_err(|error| ApiError::unavailable("unavailable", error))?;
     let has_stops = job.options.decodings.iter().any(|decoding| !decoding.stops.is_empty());
     let pace = match job.options.stream {
@@ -75,6 +81,7 @@ pub(super) async fn start(
         false => Pace::Batched,
     };
     let mut inbox = Inbox::new(recorder, pace, memory.claim(tenant), job_claim);
+    inbox.watch = watch;
     let mut verdicts = Vec::new();
     let guide = |max_tokens| {
         let (compiled, verdict) = (grammar.as_ref()?, Verdict::default());
@@ -108,9 +115,9 @@ pub(super) async fn start(
         events: VecDeque::new(),
         n: job.options.n() as usize,
         running: choices.len(),
-        held_bytes: choices.iter().map(Choice::held_bytes).sum(),
+        held_bytes: watch_bytes + choices.iter().map(Choice::held_bytes).sum::<usize>(),
         choices,
-        claim: memory.claim(tenant),
+        claim,
         verdicts,
         schemas: job.schemas,
         usage,
@@ -202,6 +209,9 @@ impl Run {
             Event::Token(_) if choice.reason.is_some() => {}
             Event::Token(token) => {
                 self.usage.completion += 1;
+                if let Some(watch) = &mut self.inbox.watch {
+                    watch.push(index, tokenizer.bytes(token.id));
+                }
                 self.usage.reasoning += usize::from(choice.generated(&token, tokenizer));
                 if choice.reason.is_some() {
                     self.listed.cancel(index);

@@ -3,10 +3,27 @@
 use plimsoll_engine::{Request, Sampling, Sink, Submitted};
 use plimsoll_handoff::Offer;
 
+use crate::accounts::Booked;
 use crate::api::error::ApiError;
 use crate::api::request::{Job, Prompt};
 use crate::grammars::Guide;
 use crate::state::{Caller, State};
+
+/// What is booked for a reply whose length the client has left open.
+const OPEN_REPLY_TOKENS: u32 = 1_024;
+
+/// Takes the job, and the tokens that it may use, from its tenant's limits a minute.
+pub(super) fn book(state: &State, caller: &Caller, job: &Job) -> Result<Booked, ApiError> {
+    let room = state.engine.window(&caller.tenant) as usize;
+    let reply = |(prompt, place, _)| {
+        let decoding = job.options.decoding(place);
+        let open = || decoding.max_tokens(prompt, room).min(OPEN_REPLY_TOKENS);
+        u64::from(decoding.asked_tokens.unwrap_or_else(open))
+    };
+    let tokens = job.prompt_tokens() as u64 + job.choices().map(reply).sum::<u64>();
+    let booked = caller.account.budget.book(caller.terms, tokens);
+    Ok(booked.inspect_err(|_| caller.account.totals().rate_limited += 1)?)
+}
 
 pub(super) fn submit(
     state: &State,
@@ -23,6 +40,7 @@ pub(super) fn submit(
         state.split.admit(&state.engine, caller, requests, params, options.takes_tickets);
     let (mut admitted, offer) =
         admitted.map_err(|rejection| ApiError::of_rejection(rejection, job.input))?;
+    caller.terms.weight.into_iter().for_each(|weight| admitted.set_weight(weight));
     admitted.set_priority(options.priority);
     admitted.set_min_tokens(options.decoding(0).min_tokens);
     Ok((state.engine.submit(admitted, sink), offer))

@@ -1,5 +1,8 @@
 //! Prometheus metrics. Those that autoscalers and dashboards already read have vLLM's names.
-//! No label names a tenant or holds anything that a client chose.
+//! No label holds anything that a client chose, and only those of `tenants` name one.
+
+mod tenants;
+mod timing;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -14,6 +17,8 @@ use prometheus_client::registry::{Metric, Registry};
 
 use crate::logging;
 use crate::state::State;
+pub use tenants::{Row, rows};
+pub use timing::{Lap, Timing};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const CLASSIC: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -24,8 +29,8 @@ type Labelled<Value, M> = Family<[(&'static str, Value); 1], M>;
 pub struct Metrics {
     model: String,
     registry: Registry,
-    pub first_token: Histogram,
-    pub inter_token: Histogram,
+    pub first_token: Timing,
+    pub inter_token: Timing,
     pub latency: Histogram,
     pub queue_time: Histogram,
     pub prefill_time: Histogram,
@@ -35,6 +40,7 @@ pub struct Metrics {
     pub successes: Labelled<&'static str, Counter>,
     pub outcomes: Labelled<&'static str, Counter>,
     pub handoffs: Labelled<&'static str, Counter>,
+    pub trips: Labelled<&'static str, Counter>,
     pub responses: Labelled<u16, Counter>,
     pub stale_files: Labelled<&'static str, Gauge>,
     pub connections: Gauge,
@@ -43,7 +49,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new(model: &str) -> Self {
+    pub fn new(model: &str, watched: &[&'static str]) -> Self {
         fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
             registry.register(name, help, metric.clone());
             metric
@@ -56,18 +62,18 @@ impl Metrics {
         let time = || Histogram::new(steps().map(|milliseconds| milliseconds / 1e3));
         let size = || Histogram::new(steps());
         let metrics = Self {
-            first_token: add(
+            first_token: Timing::new(add(
                 all,
                 "vllm:time_to_first_token_seconds",
                 "From arrival to a choice's first token",
                 time(),
-            ),
-            inter_token: add(
+            )),
+            inter_token: Timing::new(add(
                 all,
                 "vllm:inter_token_latency_seconds",
                 "Between a choice's tokens",
                 time(),
-            ),
+            )),
             latency: add(
                 all,
                 "vllm:e2e_request_latency_seconds",
@@ -122,6 +128,12 @@ impl Metrics {
                 "Prompts at a decode worker",
                 Family::default(),
             ),
+            trips: add(
+                all,
+                "plimsoll_tripwire",
+                "Replies with an identifier that their prompt lacks",
+                Family::default(),
+            ),
             responses: add(
                 all,
                 "plimsoll_http_responses",
@@ -151,15 +163,26 @@ impl Metrics {
         for outcome in ["stop", "length", "rejected", "failed", "cancelled"] {
             _ = metrics.outcomes.get_or_create(&[("outcome", outcome)]);
         }
+        for kind in watched {
+            _ = metrics.trips.get_or_create(&[("kind", kind)]);
+        }
         metrics
     }
 }
 
-/// The content type and text of `/metrics`, for a client with this `Accept` header.
-pub fn render(state: &State, accepted: &str) -> Result<(&'static str, String), fmt::Error> {
+/// The content type and text of `/metrics`, for a client with this `Accept` header. Only the
+/// admin address gives any `tenants`.
+pub fn render(
+    state: &State,
+    tenants: &[Row],
+    accepted: &str,
+) -> Result<(&'static str, String), fmt::Error> {
     let mut text = String::new();
     encode_registry(&mut text, &snapshot(state))?;
     encode_registry(&mut text, &state.metrics.registry)?;
+    if !tenants.is_empty() {
+        encode_registry(&mut text, &tenants::register(registry(&state.metrics.model), tenants))?;
+    }
     if !accepted.contains("application/openmetrics-text") {
         return Ok((CLASSIC, classic(&text)));
     }

@@ -1,14 +1,23 @@
 //! What the server remembers of each tenant between its requests. Only a key makes a tenant, so the
 //! keys files bound their number.
 
+mod budget;
+mod totals;
+
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use budget::{Booked, Budget, HEADERS as RATE_HEADERS, OverLimit};
+pub use totals::Totals;
 
 #[derive(Default)]
 pub struct Accounts(Mutex<BTreeMap<Arc<str>, Arc<Account>>>);
 
+#[derive(Default)]
 pub struct Account {
     pub name: Arc<str>,
+    pub budget: Budget,
+    totals: Mutex<Totals>,
     requests: Mutex<Requests>,
 }
 
@@ -35,7 +44,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Accounts {
     pub fn of(&self, name: &Arc<str>) -> Arc<Account> {
-        let new = || Arc::new(Account { name: name.clone(), requests: Mutex::default() });
+        let new = || Arc::new(Account { name: name.clone(), ..Account::default() });
         lock(&self.0).entry(name.clone()).or_insert_with(new).clone()
     }
 
@@ -46,6 +55,10 @@ impl Accounts {
 }
 
 impl Account {
+    pub fn totals(&self) -> MutexGuard<'_, Totals> {
+        lock(&self.totals)
+    }
+
     pub fn open(self: Arc<Self>) -> Open {
         lock(&self.requests).begun += 1;
         Open(self)
