@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("peers", type=Path)
     parser.add_argument("text", type=Path)
     parser.add_argument("--keep", type=Path, required=True, help="a folder for this checkpoint's GGUF files")
-    parser.add_argument("--windows", type=int, default=24)
+    parser.add_argument("--windows", type=int, default=16)
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
     text = options.text.read_text()

@@ -101,13 +101,14 @@ template <class S, class Source, class Epilogue> struct TiledMatmul {
     const bool live = strip < S::STRIPS && item < group.count;
     StripSums sums[S::WARP_STRIPS][8] = {}, totals[S::WARP_STRIPS][8] = {};
     u32 reading = 0, filling = AHEAD;
+    // Scales come straight from global memory, a chunk ahead.
+    Scales<S> scales[S::WARP_STRIPS];
+    const auto fetch_scales = [&](u32 chunk) {
+      UNROLL for (u32 s = 0; s < S::WARP_STRIPS; s++) scales[s] = matrix.scales(clamped(strip + s), min(chunk, CHUNKS - 1));
+    };
+    fetch_scales(0);
 #pragma unroll 1
     for (u32 first = 0; first < CHUNKS; first += S::STAGE_CHUNKS) {
-      Scales<S> scales[S::STAGE_CHUNKS][S::WARP_STRIPS];
-      UNROLL for (u32 c = 0; c < S::STAGE_CHUNKS; c++) {
-        const u32 chunk = S::SCALE_COLUMNS % (32 * S::STAGE_CHUNKS) ? min(first + c, CHUNKS - 1) : first;
-        UNROLL for (u32 s = 0; s < S::WARP_STRIPS; s++) scales[c][s] = matrix.scales(clamped(strip + s), chunk);
-      }
       const auto refill = [&](u32 c) {
         if (CHUNKS > AHEAD) copies.fill(filling + c, first + AHEAD + c);
       };
@@ -115,9 +116,12 @@ template <class S, class Source, class Epilogue> struct TiledMatmul {
       await_copies<S::STAGES - 2>();
       __syncthreads();
       if (live) {
-        UNROLL for (u32 c = 0; c < S::STAGE_CHUNKS; c++) {
+        // Unrolled, the sums that wait for their scales would spill.
+#pragma unroll(Weights::EXACT ? 1 : S::STAGE_CHUNKS)
+        for (u32 c = 0; c < S::STAGE_CHUNKS; c++) {
           if (CHUNKS % S::STAGE_CHUNKS != 0 && first + c >= CHUNKS) break;
-          const Fragments fragments(reading + c, own, item, scales[c]);
+          const Fragments fragments(reading + c, own, item, scales);
+          fetch_scales(first + c + 1);
           refill(c);
           fragments.add_to(sums);
         }

@@ -123,12 +123,11 @@ template <class S> struct Chunk {
   // Adds its products with N octets of items. Every matmul sums a chunk in this one way.
   template <u32 N> DEVICE void multiply(const Octet (&inputs)[N], float (&sums)[N][2][4]) const {
     if constexpr (EXACT) {
-      UNROLL for (u32 tile = 0; tile < 2; tile++) {
-        const Octet first = fragment(tile, 0), second = fragment(tile, 1);
-        UNROLL for (u32 j = 0; j < N; j++) {
+      const Octet codes[2][2] = {{fragment(0, 0), fragment(0, 1)}, {fragment(1, 0), fragment(1, 1)}};
+      UNROLL for (u32 j = 0; j < N; j++) {
+        UNROLL for (u32 tile = 0; tile < 2; tile++) {
           float own[4] = {};
-          mma(own, first, inputs[j], 0);
-          mma(own, second, inputs[j], 1);
+          UNROLL for (u32 step = 0; step < 2; step++) mma(own, codes[tile][step], inputs[j], step);
           UNROLL for (u32 i = 0; i < 4; i++) sums[j][tile][i] = fmaf(own[i], scales.of(tile, i / 2), sums[j][tile][i]);
         }
       }

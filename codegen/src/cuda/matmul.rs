@@ -107,9 +107,11 @@ impl Product<'_> {
         (segment, chunks.div_ceil(segment))
     }
 
-    /// The strips of each warp of a tiled block. A split sum needs two sets of accumulators.
+    /// The strips of each warp of a tiled block. A split sum needs two sets of accumulators, and so
+    /// do sums that are scaled.
     fn strips_a_warp(&self) -> u64 {
-        if self.split().1 == 1 && self.matrix.strips() >= 64 { 2 } else { 1 }
+        let has_one_set = self.split().1 == 1 && self.matrix.encoding.is_rounded();
+        if has_one_set && self.matrix.strips() >= 64 { 2 } else { 1 }
     }
 
     fn chunk_bytes(&self) -> u64 {

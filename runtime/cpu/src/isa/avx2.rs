@@ -3,7 +3,7 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{E2M1, FP8_BITS, Simd, Widened, compiled_for, inlined};
+use super::{FP8_BITS, Simd, Widened, compiled_for, inlined};
 
 pub struct Avx2;
 
@@ -172,16 +172,6 @@ impl Simd for Avx2 {
         }
         fn masked(words: V, mask: u32) -> V {
             halves!(h => _mm256_and_ps(words[h], _mm256_castsi256_ps(_mm256_set1_epi32(mask as i32))))
-        }
-        fn from_nibbles(words: V, is_float: bool) -> V {
-            if !is_float {
-                return Self::from_integers(Self::masked(words, 15));
-            }
-            halves!(h => {
-                let bits = _mm256_castps_si256(words[h]);
-                let sign = _mm256_and_ps(_mm256_castsi256_ps(_mm256_slli_epi32::<28>(bits)), _mm256_set1_ps(-0.0));
-                _mm256_or_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(E2M1.as_ptr()), bits), sign)
-            })
         }
     }
 }

@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{E2M1, FP8_BITS, Simd, Widened, compiled_for, inlined};
+use super::{FP8_BITS, Simd, Widened, compiled_for, inlined};
 
 /// `WITH` is the one further extension that it uses. `dot_bytes` needs [`VNNI`].
 pub struct Avx512<const WITH: u8>;
@@ -143,11 +143,6 @@ impl<const WITH: u8> Simd for Avx512<WITH> {
         }
         fn masked(words: __m512, mask: u32) -> __m512 {
             _mm512_castsi512_ps(_mm512_and_si512(_mm512_castps_si512(words), _mm512_set1_epi32(mask as i32)))
-        }
-        fn from_nibbles(words: __m512, is_float: bool) -> __m512 {
-            let counting = _mm512_setr_ps(0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.);
-            let table = if is_float { Self::load(E2M1.as_ptr()) } else { counting };
-            _mm512_permutexvar_ps(_mm512_castps_si512(words), table)
         }
         fn look_up_pairs(table: __m512, words: __m512, zeros: __m512) -> __m512 {
             let zeros = _mm512_castps_si512(Self::masked(zeros, 15));

@@ -104,18 +104,12 @@ pub trait Simd {
     unsafe fn shifted(words: Self::V, bits: u32) -> Self::V;
     /// Those of each lane's bits that `mask` has.
     unsafe fn masked(words: Self::V, mask: u32) -> Self::V;
-    /// Each lane's lowest nibble: an index into [`E2M1`], or else a number from 0 to 15.
-    unsafe fn from_nibbles(words: Self::V, is_float: bool) -> Self::V;
     /// For each half of a lane, that one of `table`'s 32 bf16 values whose index is the half's
     /// lowest nibble less the lowest of the lane in `zeros`, modulo 32. Needs `PAIRS`.
     unsafe fn look_up_pairs(_table: Self::V, _words: Self::V, _zeros: Self::V) -> Self::V {
         unreachable!("this instruction set widens bf16 values")
     }
 }
-
-/// The values of e2m1 nibbles.
-pub const E2M1: [f32; LANES] =
-    [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
 
 /// 2^120: the difference between the exponent biases of f32 and e4m3.
 pub const FP8_SHIFT: f32 = f32::from_bits((127 + 120) << 23);

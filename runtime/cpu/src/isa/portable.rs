@@ -119,18 +119,5 @@ impl Simd for Portable {
         fn from_exponents(from: *const u8) -> V { lanes!(i => f32::from_bits(u32::from(*from.add(i)) << 23)) }
         fn shifted(words: V, bits: u32) -> V { lanes!(i => f32::from_bits(words[i].to_bits() >> bits)) }
         fn masked(words: V, mask: u32) -> V { lanes!(i => f32::from_bits(words[i].to_bits() & mask)) }
-        fn from_nibbles(words: V, is_float: bool) -> V {
-            if !is_float {
-                return Self::from_integers(Self::masked(words, 15));
-            }
-            lanes!(i => {
-                // From 1 on, a code's bits are an f32's. Below, they give 0.5 and 0.75 for 0 and 0.5.
-                let bits = words[i].to_bits();
-                let normal = f32::from_bits(((bits & 7) << 22) + 0.5f32.to_bits());
-                let small = normal + normal - 1.0;
-                let magnitude = if small < normal { small } else { normal };
-                f32::from_bits(magnitude.to_bits() | (bits & 8) << 28)
-            })
-        }
     }
 }

@@ -2,10 +2,9 @@
 
 use plimsoll_cpu_layout::{Format, PANEL, TILE_ROWS};
 
-use super::nibbles::{self, Wide};
 use super::panels::{Ahead, Compact, Fp8, Panels, Plain, Stream};
 use super::tile::{Sides, most_rows, product, row_tiles};
-use super::{Element, widened};
+use super::{Element, nibbles, widened};
 use crate::isa::{LANES, Simd};
 
 /// `rows` rows of `inputs` values times `panels` consecutive panels.
@@ -40,8 +39,7 @@ pub unsafe fn multiply<I: Simd, E: Element>(job: &Product, room: &mut [u32]) {
     if const { super::widens::<I, E>() } {
         match job.format {
             Format::Fp8 | Format::Fp8Rows => widening::<I, Fp8<E>>(job, room),
-            Format::Nibbles(form) if form.is_float => widening::<I, Wide<true>>(job, room),
-            Format::Nibbles(_) => widening::<I, Wide<false>>(job, room),
+            Format::Nibbles(form) => nibbles::widely::<I, E>(job, form.is_float, room),
             Format::Plain if is_compact => widening::<I, Compact>(job, room),
             Format::Plain => widening::<I, Plain<E>>(job, room),
             Format::Int8 => unreachable!("integers have a kernel of their own"),
@@ -50,8 +48,7 @@ pub unsafe fn multiply<I: Simd, E: Element>(job: &Product, room: &mut [u32]) {
         match job.format {
             Format::Fp8 | Format::Fp8Rows => unpacking::<I, E, Fp8<E>>(job, room),
             Format::Nibbles(_) if const { E::PER_WORD == 2 } => nibbles::in_pairs::<I>(job),
-            Format::Nibbles(form) if form.is_float => unpacking::<I, E, Wide<true>>(job, room),
-            Format::Nibbles(_) => unpacking::<I, E, Wide<false>>(job, room),
+            Format::Nibbles(form) => nibbles::widely::<I, E>(job, form.is_float, room),
             Format::Plain if is_compact && job.rows > COMPACT_ROWS => {
                 unpacking::<I, E, Compact>(job, room)
             }

@@ -44,8 +44,7 @@ impl Stream {
     }
 }
 
-/// Consecutive panels of one form. They advance their stream once for each 32 weights that they give,
-/// or for each vector of plain f32.
+/// Consecutive panels of one form. They advance their stream once for each vector that they give.
 pub trait Panels<I: Simd>: Right<I> + Copy {
     fn new(start: *const u8, inputs: usize, format: Format, stream: Stream) -> Self;
 

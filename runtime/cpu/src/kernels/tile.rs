@@ -10,9 +10,6 @@ use crate::isa::{LANES, Simd};
 
 /// The right side of a product: for each word of depth, a row of vectors.
 pub trait Right<I: Simd> {
-    /// Its words are single f32 values, whatever the precision.
-    const IS_WIDE: bool = false;
-
     /// Calls `step(k, vectors)` for each word of `depth` in ascending order, with vectors
     /// `first..first + C`. `k` counts from the start of `depth`.
     ///

@@ -64,19 +64,6 @@ impl<I: Simd, R: Right<I>, const KEEP: bool> Right<I> for Widening<'_, R, KEEP> 
         mut step: impl FnMut(usize, [I::V; C]),
     ) {
         let kept = self.kept;
-        if R::IS_WIDE {
-            return self.right.each::<C>(
-                first,
-                depth,
-                #[inline(always)]
-                |k, vectors| {
-                    for (c, &vector) in vectors.iter().enumerate().filter(|_| KEEP) {
-                        I::store(kept.add((k * C + c) * LANES), vector);
-                    }
-                    step(k, vectors);
-                },
-            );
-        }
         self.right.each::<C>(
             first,
             depth.start / 2..depth.end / 2,

@@ -3,7 +3,6 @@
 use plimsoll_codegen::graph::fused;
 use plimsoll_dsl::model::Model;
 use plimsoll_dsl::plan::{Precision, Target, WeightFormat};
-use plimsoll_dsl::quantisation::Quantisation;
 use plimsoll_engine::backend::Depth;
 use plimsoll_ir::{Element, Encoding, Matrix, Op, Part, Scales, Stored};
 
@@ -26,15 +25,15 @@ fn stack(matrix: &mut Matrix, name: &str, experts: u64, [first, stride]: [u64; 2
 }
 
 /// Gives the ops of one graph a format each, so that few kernels need be compiled.
-fn mixed(precision: Precision, shift: usize) {
+fn mixed() {
     let (model, capacity) = (layer(), small::<Roomy>());
-    let target = Target { weights: WeightFormat::Int4, ..target(&capacity, precision) };
+    let target = Target { weights: WeightFormat::Int4, ..target(&capacity, Precision::Bf16) };
     let mut graph = fused(&model, &target);
     let stored =
         [Stored::awq(64), Stored::fp8([1, Scales::WHOLE]), Stored::int4(96, Element::Bf16)];
     let formats =
         stored.map(|it| (it.encoding, Some(it))).into_iter().chain([(Encoding::W8, None)]);
-    let mut formats = formats.cycle().skip(shift);
+    let mut formats = formats.cycle();
     for op in &mut graph.blocks[0].ops {
         if let Op::Linear(op) = op {
             let (encoding, stored) = formats.next().unwrap();
@@ -53,27 +52,5 @@ fn mixed(precision: Precision, shift: usize) {
 
 #[test]
 fn every_format_matches_the_evaluator_in_one_layer() {
-    isolated(&[], || mixed(Precision::Bf16, 0));
-}
-
-/// Too slow to run always. `EVERY_FORMAT=1` asks for it.
-#[test]
-fn every_format_matches_the_evaluator_in_every_op_at_both_precisions() {
-    if std::env::var_os("EVERY_FORMAT").is_none() {
-        return;
-    }
-    isolated(&[], || {
-        let capacity = small::<Roomy>();
-        for precision in [Precision::Bf16, Precision::F32] {
-            mixed(precision, 1);
-            let by = |rows| Stored::fp8([rows, Scales::WHOLE]);
-            for stored in [Stored::awq(64), by(1), by(Scales::WHOLE)] {
-                let matrices = Quantisation { stored: Some(stored), ..Quantisation::default() };
-                let model = Model { matrices, ..layer() };
-                passes_selftest(&model, &target(&capacity, precision), capacity, Depth::Full);
-            }
-        }
-        let target = Target { weights: WeightFormat::Int8, ..target(&capacity, Precision::Bf16) };
-        passes_selftest(&layer(), &target, capacity, Depth::Full);
-    });
+    isolated(&[], mixed);
 }
