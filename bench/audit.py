@@ -66,7 +66,7 @@ def measure(command: list[str | Path], count: int) -> str:
         assert process.returncode == 0 and json.load(output)["records"] == count // WORKERS * WORKERS
     used = ended[2]
     memory = f"{peak * 1024 / 1e6:.1f} MB (the kernel's bound: {used.ru_maxrss * 1024 / 1e6:.1f})"
-    return f"{used.ru_utime + used.ru_stime:.2f} s of processor time, {elapsed:.2f} s in all, {memory}"
+    return f"{used.ru_utime:.2f} s user + {used.ru_stime:.2f} s system, {elapsed:.2f} s elapsed, {memory}"
 
 
 def main() -> None:

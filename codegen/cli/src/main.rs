@@ -80,7 +80,7 @@ enum Emit {
     /// The CUDA C++ of a GPU deployment
     Cuda(Choice),
     /// Kubernetes manifests for the workers and their gateway
-    K8s(k8s::Options),
+    K8s(Box<k8s::Options>),
     /// Prometheus's alerting rules for any deployment
     Alerts(k8s::alerts::Options),
 }

@@ -37,9 +37,10 @@ pub fn run() -> Result<()> {
 
 fn serve(connection: &Connection) -> Result<bool> {
     let (mut documents, mut has_changed) = (Documents::default(), false);
-    let publish = |uri: Uri, diagnostics, version| {
+    let publish = |uri: Uri, diagnostics, version| -> Result<()> {
         let all = PublishDiagnosticsParams { uri, diagnostics, version };
-        connection.sender.send(Notification::new(PublishDiagnostics::METHOD.into(), all).into())
+        let news = Notification::new(PublishDiagnostics::METHOD.into(), all);
+        Ok(connection.sender.send(news.into())?)
     };
     loop {
         let message = match has_changed {
