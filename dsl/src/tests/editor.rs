@@ -7,6 +7,8 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use super::*;
 use crate::editor::{Analysis, Completion, Finding, Fix, Position, complete};
 use crate::load::Load;
+use crate::source::Span;
+use crate::syntax::{Argument, Entry, Form, Item};
 
 const PATH: &str = "spec.plim";
 
@@ -71,6 +73,58 @@ fn completion_offers_what_the_checker_accepts_at_the_cursor() {
     }
     for (from, to) in [("# prompt", "# |"), ("owner/small", "owner/|")] {
         assert_eq!(words(&edited(&[(from, to)])), [""; 0], "{to}");
+    }
+}
+
+/// A block that is added to the language and its fixtures is held to this with no further line.
+#[test]
+fn every_key_and_word_of_the_test_models_is_offered_where_it_stands() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/specs");
+    let mut tried = std::collections::BTreeSet::new();
+    for file in folder.read_dir().unwrap() {
+        let text = std::fs::read_to_string(file.unwrap().path()).unwrap();
+        let document = crate::syntax::parse(0, &text, &Default::default()).unwrap();
+        let mut places = Vec::new();
+        for item in &document.items {
+            if matches!(item, Item::Block(block) if block.kind.text == "model") {
+                item_words(item, "", &mut places);
+            }
+        }
+        for (owner, Span { start, end, .. }) in places {
+            let word = &text[start..end];
+            if tried.insert(format!("{owner} {word}")) {
+                let found = words(&format!("{}|{}", &text[..start], &text[end..]));
+                assert!(found.iter().any(|it| it == word), "`{word}` in `{owner}`: {found:?}");
+            }
+        }
+    }
+    assert!(tried.len() > 60, "{tried:?}");
+}
+
+/// The place of each key and word, with the block, call or key that it belongs to.
+fn item_words<'a>(item: &'a Item, owner: &'a str, places: &mut Vec<(&'a str, Span)>) {
+    match item {
+        Item::Entry(entry) => entry_words(entry, owner, places),
+        Item::Block(block) => {
+            block.items.iter().for_each(|item| item_words(item, &block.kind.text, places))
+        }
+        Item::Version { .. } | Item::Use { .. } => {}
+    }
+}
+
+fn entry_words<'a>(entry: &'a Entry, owner: &'a str, places: &mut Vec<(&'a str, Span)>) {
+    places.push((owner, entry.key.span));
+    match &entry.value.form {
+        Form::Word(_) => places.push((&entry.key.text, entry.value.span)),
+        Form::Call { name, arguments } => {
+            places.push((&entry.key.text, name.span));
+            for argument in arguments {
+                if let Argument::Named(inner) = argument {
+                    entry_words(inner, &name.text, places);
+                }
+            }
+        }
+        _ => {}
     }
 }
 
