@@ -14,14 +14,16 @@ const MAX_NAME_BYTES: usize = 128;
 const MAX_SECRET_BYTES: usize = 4_096;
 const OPTIONS: [&str; 8] = [
     "id",
-    "expires",
     "running",
     "queued",
     "kv_share",
+    "expires",
     "tokens_per_minute",
     "requests_per_minute",
     "weight",
 ];
+/// The options that no secret may look like. Released files may hold a secret like any other option.
+const RESERVED: &[&str] = OPTIONS.split_at(4).0;
 const NAME_RULE: &str = "must be 1 to 128 bytes of letters, digits and `-_.@/+`";
 /// What starts a comment in other formats. `--` may also start a tenant's name.
 const OTHER_COMMENTS: [&str; 6] = ["//", "/*", ";", "%", "::", "<!--"];
@@ -136,7 +138,7 @@ fn parse_secret(word: &str) -> Result<(Option<&str>, Digest), &'static str> {
         }
         return Ok((None, Digest(digest)));
     }
-    if word.split_once('=').is_some_and(|(name, _)| OPTIONS.contains(&name)) {
+    if word.split_once('=').is_some_and(|(name, _)| RESERVED.contains(&name)) {
         Err("the secret is missing: it comes before the options")
     } else if word.contains('#') {
         Err("the secret holds `#`; put a space before a comment, or write the secret as `sha256:`")
