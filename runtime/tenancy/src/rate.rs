@@ -20,7 +20,9 @@ pub struct Meter {
 #[must_use]
 pub struct Booking {
     second: u64,
-    amount: u64,
+    /// What fitted in that second, and what was owed instead.
+    held: u64,
+    owed: u64,
 }
 
 impl Default for Meter {
@@ -55,22 +57,29 @@ impl Meter {
         self.limit.saturating_sub(self.used)
     }
 
-    /// Takes `amount`, or as much of it as remains.
+    /// Takes `amount`, or the whole limit if that is less. What does not fit is owed, so room that
+    /// another booking gives back is not given out twice.
     pub fn book(&mut self, amount: u64) -> Booking {
-        let amount = amount.min(self.remaining());
+        let (amount, held) = (amount.min(self.limit), amount.min(self.remaining()));
         self.owed += amount;
         self.pay();
-        Booking { second: self.now, amount }
+        Booking { second: self.now, held, owed: amount - held }
     }
 
     /// Gives back what was not used of a booking, or takes what was used beyond it.
-    pub fn settle(&mut self, Booking { second, amount }: Booking, used: u64) {
-        if self.now < second + MINUTE {
-            let unused = amount.saturating_sub(used);
-            *self.second(second) -= unused;
-            self.used -= unused;
+    pub fn settle(&mut self, Booking { second, held, owed }: Booking, used: u64) {
+        let unused = (held + owed).saturating_sub(used);
+        let oldest = second.max(self.now.saturating_sub(MINUTE - 1));
+        // What it owed is owed still, or has been paid in the seconds since.
+        let mut paid = unused.min(owed).saturating_sub(self.owed);
+        self.owed = self.owed.saturating_sub(unused.min(owed));
+        for since in (oldest..=self.now).rev() {
+            paid -= self.release(since, paid);
         }
-        self.owed += used.saturating_sub(amount);
+        if oldest == second {
+            self.release(second, unused.saturating_sub(owed));
+        }
+        self.owed += used.saturating_sub(held + owed);
         self.pay();
     }
 
@@ -95,6 +104,14 @@ impl Meter {
 
     fn second(&mut self, second: u64) -> &mut u64 {
         &mut self.seconds[(second % MINUTE) as usize]
+    }
+
+    /// Frees up to `amount` of what a second holds, and says how much.
+    fn release(&mut self, second: u64, amount: u64) -> u64 {
+        let amount = amount.min(*self.second(second));
+        *self.second(second) -= amount;
+        self.used -= amount;
+        amount
     }
 
     fn pay(&mut self) {
@@ -136,6 +153,39 @@ mod tests {
         assert_eq!((meter.remaining(), meter.wait(), meter.reset()), (30, 0, 17));
         meter.set_limit(50);
         assert_eq!((meter.remaining(), meter.wait()), (0, 17));
+    }
+
+    #[test]
+    fn room_that_is_given_back_goes_first_to_bookings_that_did_not_fit() {
+        let mut meter = meter(100);
+        spend(&mut meter, 40);
+        let (filler, large) = (meter.book(59), meter.book(70));
+        meter.advance(5);
+        meter.settle(filler, 0);
+        assert_eq!(meter.remaining(), 0);
+        meter.advance(9);
+        meter.settle(large, 25);
+        assert_eq!(meter.remaining(), 35);
+    }
+
+    #[test]
+    fn within_a_minute_bookings_settled_in_any_order_leave_what_was_used() {
+        let mut random = Rng::with_seed(3);
+        for _ in 0..300 {
+            let (mut meter, mut open, mut total) = (meter(100), Vec::new(), 0);
+            for now in 0..MINUTE {
+                meter.advance(now);
+                if now < 30 && meter.remaining() > 0 {
+                    open.push(meter.book(random.u64(..150)));
+                }
+                if !open.is_empty() && (now >= 30 || random.bool()) {
+                    let used = random.u64(..9);
+                    meter.settle(open.swap_remove(random.usize(..open.len())), used);
+                    total += used;
+                }
+            }
+            assert_eq!((open.len(), meter.used + meter.owed), (0, total));
+        }
     }
 
     #[test]
