@@ -302,6 +302,10 @@ def test_behind_the_real_gateway_a_request_is_billed_once(tmp_path: Path) -> Non
                 (TEXT, {"prompt": text, "echo": True, "logprobs": 1}),
             ]:
                 told += counts("acme", client.answer(path, **{"model": model, "max_tokens": 5} | fields)["usage"])
+            for ids, n in [([[5, 6, 7], [8, 9, 10]], 1), ([5, 6, 7], 2)]:
+                sampling = {"max_new_tokens": 4, "ignore_eos": True, "n": n}
+                assert len(client.answer("/generate", input_ids=ids, sampling_params=sampling)) == 2
+                told += {("acme", "requests"): 1, ("acme", "prompt_tokens"): 6 // n, ("acme", "completion_tokens"): 8}
         finally:
             # The gateway takes seconds to stop. The kernel ends all three with their parent.
             process.kill()

@@ -95,20 +95,23 @@ pub(super) fn of_logs(logs: &Logs, period: Period) -> Vec<Doubt<'static>> {
         doubt("damaged", None, format!("{}: cannot read {which}", path.display()))
     };
     let mut doubts: Vec<_> = logs.damage.iter().map(damaged).collect();
-    let first = logs.runs.iter().map(|run| run.seen.from).min();
-    let ends =
-        logs.runs.iter().map(|run| if run.is_of_first_release() { run.seen.to } else { run.over });
-    let Some((first, last)) = first.zip(ends.max()) else {
+    let end = |run: &Run| if run.is_of_first_release() { run.seen.to } else { run.over };
+    let mut lives: Vec<_> = logs.runs.iter().map(|run| (run.seen.from, end(run))).collect();
+    lives.sort_unstable();
+    let Some(&(first, _)) = lives.first() else {
         doubts.push(doubt("uncovered", None, "the logs have no records".into()));
         return doubts;
     };
     // A side of the period that was left open asks for nothing beyond the logs.
-    let before = (period.from != Timestamp::MIN && period.from < first)
-        .then(|| Period { to: first.min(period.to), ..period });
-    let after = (period.to != Timestamp::MAX && period.to > last)
-        .then(|| Period { from: last.max(period.from), ..period });
-    let uncovered = |times| doubt("uncovered", Some(times), "the logs show no worker".into());
-    doubts.extend(before.into_iter().chain(after).map(uncovered));
+    let mut covered = if period.from == Timestamp::MIN { first } else { Timestamp::MIN };
+    lives.extend((period.to != Timestamp::MAX).then_some((Timestamp::MAX, Timestamp::MAX)));
+    for (start, end) in lives {
+        if covered < start && covered < period.to && period.from < start {
+            let times = Period { from: covered.max(period.from), to: start.min(period.to) };
+            doubts.push(doubt("uncovered", Some(times), "the logs show no worker".into()));
+        }
+        covered = covered.max(end);
+    }
     doubts
 }
 

@@ -62,7 +62,7 @@ pub(super) fn run(options: &Options) -> Result<()> {
                     .iter()
                     .for_each(|key| _ = tenants.entry(key.tenant.clone()).or_default());
             }
-            Event::Stop | Event::Lost(_) | Event::Other => return,
+            Event::Stop | Event::Stuck | Event::Lost(_) | Event::Other => return,
         };
         let pools = tenants.entry(tenant.into()).or_default();
         pools.entry(run).or_default().add(
@@ -124,9 +124,11 @@ fn judge<'a>(
     gaps.retain(|gap| gap.times.from <= period.to);
     let ends = gaps.iter().filter(|gap| gap.cause != Cause::NoStop).map(|gap| gap.times.to);
     let last_gap = ends.max();
-    // Anyone may have been admitted in a gap, and be there still unless it was long ago.
+    // Anyone may have been admitted in a gap, and be there still unless it was long ago
+    // and the engine has been freeing pages.
     let lifetime = run.lifetime.unwrap_or(assumed).saturating_add(ZEROING_SECONDS);
-    let recent_gap = last_gap.filter(|&end| later(end, lifetime) >= period.from);
+    let freeing_until = run.stuck.map_or(period.from, |stuck| stuck.min(period.from));
+    let recent_gap = last_gap.filter(|&end| later(end, lifetime) >= freeing_until);
     let assumed_lifetime = run.is_of_first_release().then_some(assumed);
     let around = Surroundings { assumed_lifetime, has_gap: last_gap.is_some() };
     for (name, pools) in tenants {

@@ -42,7 +42,6 @@ pub(super) fn read(path: &Path, mut visit: impl FnMut(Line)) -> Result<()> {
             _ if line.trim_ascii().is_empty() => continue,
             _ => {}
         }
-        has_text = true;
         has_records |= line.starts_with(RECORD_START) || RECORD_START.starts_with(&line);
         if record(&line, &mut visit) {
             has_records = true;
@@ -55,6 +54,7 @@ pub(super) fn read(path: &Path, mut visit: impl FnMut(Line)) -> Result<()> {
             }
             _ => {}
         }
+        has_text = true;
         visit(Line::Damaged(number));
         // A new process may have written on from where a line was cut.
         if let Some(start) = line.windows(RECORD_START.len()).rposition(|it| it == RECORD_START) {

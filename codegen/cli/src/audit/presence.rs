@@ -95,7 +95,7 @@ impl Presence {
                 self.cleared = self.cleared.max(Some(mark))
             }
             Event::Cleared { .. } => self.next_cleared = earliest(self.next_cleared, time),
-            Event::Keys(_) | Event::Stop | Event::Lost(_) | Event::Other => {}
+            Event::Keys(_) | Event::Stop | Event::Stuck | Event::Lost(_) | Event::Other => {}
         }
     }
 
@@ -120,7 +120,8 @@ impl Presence {
         }
         if time <= period.to {
             self.ended = self.ended.max(Some(mark));
-            self.held = self.held.max(end.hold_seconds.map(|hold| (mark, later(time, hold))));
+            let hold = end.hold_seconds.filter(|&hold| hold > 0);
+            self.held = self.held.max(hold.map(|hold| (mark, later(time, hold))));
         }
     }
 

@@ -25,6 +25,8 @@ pub(super) struct Fields<'a> {
     tenant: Cow<'a, str>,
     #[serde(borrow, default)]
     outcome: Cow<'a, str>,
+    #[serde(borrow, default)]
+    status: Cow<'a, str>,
     admitted: Option<Timestamp>,
     prompt_tokens: Option<u64>,
     cached_tokens: Option<u64>,
@@ -62,6 +64,8 @@ pub(super) enum Event<'a> {
     },
     Keys(&'a [Key]),
     Stop,
+    /// From here the engine may free no page.
+    Stuck,
     /// Records that no `seq` shows to be missing.
     Lost(u64),
     Other,
@@ -107,6 +111,8 @@ impl Fields<'_> {
             "cleared" => Event::Cleared { tenant: tenant? },
             "keys" => Event::Keys(&self.keys),
             "stop" => Event::Stop,
+            "quarantine" => Event::Stuck,
+            "health" if self.status != "ready" => Event::Stuck,
             "gap" if self.seq.is_some() => Event::Lost(self.lost),
             "gap" => Event::Lost(self.lost.saturating_add(self.removed)),
             _ => Event::Other,

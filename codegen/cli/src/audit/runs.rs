@@ -26,6 +26,8 @@ pub(super) struct Run {
     pub seen: Period,
     /// Seconds: the longest that pages ought to outlast their request.
     pub lifetime: Option<u64>,
+    /// When its engine was first quarantined, stalled or at fault.
+    pub stuck: Option<Timestamp>,
     pub has_stopped: bool,
     /// A time by which the process had certainly ended.
     pub over: Timestamp,
@@ -107,6 +109,7 @@ impl Logs {
             fingerprint: String::new(),
             seen: Period { from: fields.time, to: fields.time },
             lifetime: None,
+            stuck: None,
             has_stopped: false,
             over: Timestamp::MAX,
             damaged_after: None,
@@ -146,6 +149,7 @@ impl Run {
         }
         match *event {
             Event::Stop => (self.has_stopped, self.over) = (true, later(time, EXIT_SECONDS)),
+            Event::Stuck => self.stuck = Some(self.stuck.unwrap_or(time).min(time)),
             Event::Lost(more @ 1..) => {
                 let (count, by) = self.lost.unwrap_or((0, time));
                 self.lost = Some((count.saturating_add(more), by.max(time)));

@@ -117,6 +117,17 @@ fn a_gap_names_whoever_it_could_hide_and_is_reported() {
     assert_eq!(exposure(&written_on, 16, 16), "c[never_ended] ?damaged ?no_stop");
     let lost = log("w", "1", "0 start, 1 admit a, 2 end a 1, 3 cleared a, 9 gap, 90 stop");
     assert_eq!(exposure(&lost, 20, 20), "a[gap] ?lost");
+
+    for (when, expected) in [(60, "a[gap] ?lost"), (800, "?lost")] {
+        let story = format!(
+            "0 start, 1 admit a, 2 end a 1, 3 cleared a, 9 gap, {when} quarantine, 2000 stop"
+        );
+        assert_eq!(exposure(&log("w", "1", &story), 1_500, 1_500), expected);
+    }
+    let apart = [log("w", "1", "0 start, 10 stop"), log("w", "3", "100 start, 110 stop")].concat();
+    assert_eq!(exposure(&apart, 50, 50), "?uncovered");
+    assert_eq!(exposure(&apart, 5, 200), "?uncovered ?uncovered");
+    assert_eq!(exposure(&apart, 100, 110), "");
 }
 
 #[test]
@@ -141,8 +152,10 @@ fn usage_counts_what_was_served_once_and_periods_add_up() {
         "0 start, 10 end a 1, 20 end a 2, 21 rejected a 3, 22 hold a 4, 23 cancelled a 5, 30 stop";
     let ordinary = "{\"timestamp\":\"\",\"level\":\"INFO\"}\n";
     shell.write("log", &(log("w", "1", story).join(ordinary) + "\n"));
+    shell.write("loading", ordinary);
     let row = |flags: &str| {
-        let outcome = shell.run(&format!("cat log | plimsoll audit usage log - --csv {flags}"));
+        let outcome =
+            shell.run(&format!("cat log | plimsoll audit usage log loading - --csv {flags}"));
         assert_eq!((outcome.code, &*outcome.stderr), (Some(0), ""));
         outcome.stdout.lines().nth(1).unwrap().to_string()
     };

@@ -9,6 +9,7 @@ mod watch;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::http::StatusCode;
 use plimsoll_engine::{Event, Failure, Finish};
@@ -98,8 +99,11 @@ pub(super) async fn start(
         inbox.recorded().await;
     }
     let (submitted, offer) = submitted?;
-    if let Some(time) = state.split.hold_time().filter(|_| offer.is_some()) {
-        inbox.record(|recorder| recorder.held(time));
+    // A gateway also asks for prefills whose replies have no place for tickets.
+    let is_one_token = job.options.decodings.iter().all(|it| it.asked_tokens == Some(1));
+    let is_prefill = offer.is_some() || is_one_token && !job.options.stream;
+    if let Some(time) = state.split.hold_time().filter(|_| is_prefill) {
+        inbox.record(|recorder| recorder.held(offer.as_ref().map_or(Duration::ZERO, |_| time)));
     }
 
     let tokenizer = &state.text.tokenizer;
