@@ -59,6 +59,20 @@ fn a_run_is_recorded_from_its_start_to_its_stop_and_a_tenant_is_cleared_only_wit
 }
 
 #[test]
+#[cfg(feature = "gpu")]
+fn a_device_fault_is_recorded() {
+    let dir = Folder::new();
+    let (trigger, audit) = (dir.path("keys/fault"), dir.path("log/audit"));
+    let fixture = Fixture::gpu("llama").env("GPU_SIM_FAULT_FILE", &trigger);
+    let server = fixture.serve(&["--audit-log", &audit]);
+    assert!(find(&audit, "health").is_empty());
+    fs::write(&trigger, "").unwrap();
+    server.client.post("/v1/completions", &json!({"prompt": "a", "max_tokens": 2}));
+    eventually("it was recorded", || !find(&audit, "health").is_empty());
+    assert_eq!(find(&audit, "health")[0]["status"], "device_fault");
+}
+
+#[test]
 fn a_callers_names_for_its_request_reach_both_logs_with_its_times() {
     let (dir, parent) = (Folder::new(), "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01");
     let audit = dir.path("log/audit");
