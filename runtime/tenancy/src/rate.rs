@@ -69,15 +69,14 @@ impl Meter {
     /// Gives back what was not used of a booking, or takes what was used beyond it.
     pub fn settle(&mut self, Booking { second, held, owed }: Booking, used: u64) {
         let unused = (held + owed).saturating_sub(used);
-        let oldest = second.max(self.now.saturating_sub(MINUTE - 1));
-        // What it owed is owed still, or has been paid in the seconds since.
-        let mut paid = unused.min(owed).saturating_sub(self.owed);
-        self.owed = self.owed.saturating_sub(unused.min(owed));
-        for since in (oldest..=self.now).rev() {
-            paid -= self.release(since, paid);
+        let mut refund = unused.min(owed);
+        if self.now < second + MINUTE {
+            refund = unused - self.release(second, unused - refund);
         }
-        if oldest == second {
-            self.release(second, unused.saturating_sub(owed));
+        // What it owed is owed still, or has been paid lately.
+        (self.owed, refund) = (self.owed.saturating_sub(refund), refund.saturating_sub(self.owed));
+        for since in (self.now.saturating_sub(MINUTE - 1)..=self.now).rev() {
+            refund -= self.release(since, refund);
         }
         self.owed += used.saturating_sub(held + owed);
         self.pay();
