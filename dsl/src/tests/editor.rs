@@ -81,8 +81,9 @@ fn completion_offers_what_the_checker_accepts_at_the_cursor() {
 fn every_key_and_word_of_the_test_models_is_offered_where_it_stands() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/specs");
     let mut tried = std::collections::BTreeSet::new();
-    for file in folder.read_dir().unwrap() {
-        let text = std::fs::read_to_string(file.unwrap().path()).unwrap();
+    let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    for path in paths.filter(|path| path.is_file()) {
+        let text = std::fs::read_to_string(path).unwrap();
         let document = crate::syntax::parse(0, &text, &Default::default()).unwrap();
         let mut places = Vec::new();
         for item in &document.items {
