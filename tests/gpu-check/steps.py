@@ -63,7 +63,7 @@ def catalogue(families: list[str]) -> list[Step]:
     steps += [on(kind, "non-interference", checks.non_interference) for kind in KINDS]
     steps += [same_bits(LLAMA, switch) for switch in ("graphs", "overlap", "queueing")]
     steps.append(same_bits(Fixture("glm_moe_dsa", "pipeline")))
-    for family in "llama", "ministral", "qwen3_5":
+    for family in "llama", "ministral", "gemma3_text", "gpt_oss", "qwen3_5":
         steps += [same_bits(Fixture(family, "tight")), on(Fixture(family, "split"), "hand-off", checks.hand_off)]
     for tool in SANITIZERS:
         for kind in KINDS:
